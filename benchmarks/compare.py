@@ -1,0 +1,58 @@
+"""Times fedsgd beside the JAX baselines, in one process."""
+
+import inspect
+from typing import Any
+
+import fedsgd
+from benchmarks import baselines
+from benchmarks.workloads import WORKLOADS
+
+REPEATS = 2  # The baseline too takes the better of two calls.
+
+
+def sizes_of(name: str) -> dict[str, int]:
+    return {
+        key: entry.default for key, entry in inspect.signature(baselines.WORKLOADS[name]).parameters.items()
+    }
+
+
+def compare(name: str, seconds: float, overrides: dict[str, int]) -> dict[str, Any]:
+    """Unless `steps` is overridden, it is raised until the baseline takes about `seconds`."""
+    sizes = {key: overrides.get(key, value) for key, value in sizes_of(name).items()}
+    if "steps" not in overrides:
+        trial = baselines.measure(name, **sizes)
+        sizes["steps"] = max(
+            100, round(sizes["steps"] * seconds / (trial["ns_per_update"] * trial["updates"] * 1e-7)) * 100
+        )
+    baseline = baselines.measure(name, **sizes)
+
+    steps, runs = sizes.pop("steps"), sizes.pop("runs")
+    results = [
+        fedsgd.train(
+            **WORKLOADS[name](**sizes), steps=steps, runs=runs, seed=seed, engine="fused", verbose=False
+        )
+        for seed in range(REPEATS)
+    ]
+    first = results[0].summary
+    if first["updates"] != baseline["updates"]:
+        raise RuntimeError(
+            f"{name}: fedsgd made {first['updates']} updates, and the baseline {baseline['updates']}"
+        )
+    nanoseconds = min(result.summary["seconds"]["train"] for result in results) / first["updates"] * 1e9
+    # With one run, the scatter of the curve's second half stands in for the error of its last point.
+    curves = results[0].curves
+    error = (
+        curves["distance_stderr"].iloc[-1] if runs > 1 else curves["distance"].iloc[len(curves) // 2 :].std()
+    )
+    return {
+        "workload": name,
+        "updates": first["updates"],
+        "baseline ns": baseline["ns_per_update"],
+        "fedsgd ns": nanoseconds,
+        "ratio": baseline["ns_per_update"] / nanoseconds,
+        "set-up s": first["seconds"]["setup"],
+        "compile s": first["seconds"]["compile"],
+        "baseline last": baseline["last_point"],
+        "fedsgd last": first["final"]["distance"],
+        "gap in errors": abs(baseline["last_point"] - first["final"]["distance"]) / (2**0.5 * error),
+    }

@@ -1,0 +1,62 @@
+"""The baselines' workloads, on the same data, as arguments of `fedsgd.train`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.baselines import table
+from fedsgd.cooperation import Federated, TokenWalk
+from fedsgd.datamodules import Arrays, SyntheticLinear
+from fedsgd.models import LinearRegression, LinearSVM, LogisticRegression
+from fedsgd.optim import GradientDescent, ProjectedSubgradient
+from fedsgd.samplers import Bernoulli
+from fedsgd.training import MSD
+
+
+def _on_table(*shape: int) -> dict[str, Any]:
+    features, labels, truth = table(*shape)
+    agents = shape[0] if len(shape) == 3 else 1
+    data = Arrays(features.reshape(-1, shape[-1]), labels.ravel(), agents=agents, partition="contiguous")
+    return {"data": data, "metrics": {"distance": MSD(torch.from_numpy(truth))}}
+
+
+def _logistic() -> dict[str, Any]:
+    return {"model": LogisticRegression(l2=0.01, bias=False), "optimizer": GradientDescent(lr=0.01)}
+
+
+def stream(features: int, rows: int) -> dict[str, Any]:
+    return _on_table(rows, features) | _logistic()
+
+
+def montecarlo(features: int) -> dict[str, Any]:
+    truth: np.ndarray = table(1, features)[2]
+    return {
+        "model": LinearRegression(bias=False),
+        "data": SyntheticLinear(truth=truth.tolist(), noise_variance=0.01),
+        "sampler": Bernoulli(0.5),
+        "optimizer": GradientDescent(lr=0.005),
+        "metrics": {"distance": MSD(torch.from_numpy(truth))},
+    }
+
+
+def token(agents: int, rows: int, features: int) -> dict[str, Any]:
+    return _on_table(agents, rows, features) | {
+        "model": LinearSVM(bias=False),
+        "optimizer": ProjectedSubgradient(lr=0.05, radius=5),
+        "cooperation": TokenWalk("ring"),
+    }
+
+
+def fedavg(agents: int, rows: int, features: int, cohort: int, local_steps: int) -> dict[str, Any]:
+    return (
+        _on_table(agents, rows, features)
+        | _logistic()
+        | {"cooperation": Federated(local_steps, cohort / agents)}
+    )
+
+
+WORKLOADS: dict[str, Callable[..., dict[str, Any]]] = {
+    w.__name__: w for w in (stream, montecarlo, token, fedavg)
+}

@@ -1,0 +1,104 @@
+"""Real data: from arrays, from LIBSVM files, and a set that ships with scikit-learn."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsgd import checks, files
+from fedsgd.data import RowData, Rows
+from fedsgd.errors import SettingError
+
+
+class Arrays(RowData):
+    """Rows from NumPy arrays, tensors or DataFrames.
+
+    Args:
+        features: One row for each sample.
+        targets: Numbers, or labels of any kind.
+        agent_ids: Each row's agent, in place of a partition. Agents are numbered in the ids' sorted order.
+        test_features: Held-out rows.
+        test_targets: Their targets.
+    """
+
+    def __init__(
+        self,
+        features: Any,
+        targets: Any,
+        agent_ids: Any = None,
+        test_features: Any = None,
+        test_targets: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.features, self.targets, self.agent_ids = features, targets, agent_ids
+        self.test_features, self.test_targets = test_features, test_targets
+
+    def read(self) -> dict[str, Any]:
+        return {
+            name: getattr(self, name)
+            for name in ("features", "targets", "agent_ids", "test_features", "test_targets")
+        }
+
+
+class LibSVM(RowData):
+    """A file of lines `label index:value …`, which may be compressed. It is held as a dense array.
+
+    Args:
+        path: The training file. Indices start at 1, unless an index 0 appears.
+        test_path: A held-out file. Both get the width of the wider one.
+    """
+
+    def __init__(self, path: str | Path, test_path: str | Path | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.path = files.existing("data.path", path)
+        self.test_path = None if test_path is None else files.existing("data.test_path", test_path)
+
+    def read(self) -> dict[str, Any]:
+        paths = {"": self.path} | ({"test_": self.test_path} if self.test_path else {})
+        parsed = {prefix: _parse(f"data.{prefix}path", path) for prefix, path in paths.items()}
+        width = max(rows.shape[1] for rows, _ in parsed.values())
+        first = 0 if any((rows.indices == 0).any() for rows, _ in parsed.values()) else 1
+        arrays = {}
+        for prefix, (rows, labels) in parsed.items():
+            rows.resize(len(labels), width)
+            advice = "Use fewer rows or features: sparse data is not kept sparse."
+            checks.fits_in_memory(
+                f"{paths[prefix].name} as a dense {rows.shape} array", 8 * len(labels) * width, advice
+            )
+            arrays |= {f"{prefix}features": rows[:, first:].toarray(), f"{prefix}targets": labels}
+        return arrays
+
+
+def _parse(name: str, path: Path) -> tuple[Any, np.ndarray]:
+    from sklearn.datasets import load_svmlight_file  # Slow to import, and most runs do not need it.
+
+    text = files.read_text(name, path)
+    try:
+        rows, labels = load_svmlight_file(io.BytesIO(text.encode()), zero_based=True)
+    except (ValueError, OverflowError) as error:
+        raise SettingError(
+            f"{name}: {path} is not a LIBSVM file of lines 'label index:value …': {error}"
+        ) from error
+    if not rows.nnz:
+        raise SettingError(f"{name}: {path} holds no line of the form 'label index:value …'")
+    return rows, labels
+
+
+class BreastCancer(RowData):
+    """569 breast tumours with 30 measurements each, labelled malignant (0) or benign (1).
+
+    This is the Wisconsin diagnostic set of Wolberg, Street and Mangasarian, as scikit-learn ships
+    it. Features are standardised by the mean and deviation of the training rows.
+    """
+
+    def read(self) -> dict[str, Any]:
+        from sklearn.datasets import load_breast_cancer
+
+        return dict(zip(("features", "targets"), load_breast_cancer(return_X_y=True), strict=True))
+
+    def create(self, agents: int | None, seed: int) -> Rows:
+        rows = super().create(agents, seed)
+        mean, deviation = rows.features.mean(0), rows.features.std(0, correction=0)
+        return rows.converted(lambda features, targets: ((features - mean) / deviation, targets))

@@ -1,0 +1,36 @@
+"""Stochastic, federated and decentralised learning in ordinary PyTorch, at compiled speed."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fedsgd.errors import DivergenceError, FedSGDError, SettingError
+
+if TYPE_CHECKING:
+    from fedsgd.training.experiment import Experiment
+    from fedsgd.training.result import Result
+    from fedsgd.training.run import train
+
+__all__ = ["DivergenceError", "Experiment", "FedSGDError", "Result", "SettingError", "train"]
+
+# Imported at first use, so that `fedsgd --help` does not wait for torch and Lightning.
+_HOMES = {"Experiment": "training.experiment", "Result": "training.result", "train": "training.run"}
+_PACKAGES = (
+    "chains",
+    "cooperation",
+    "data",
+    "datamodules",
+    "engines",
+    "graphs",
+    "models",
+    "optim",
+    "samplers",
+    "training",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f"fedsgd.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"fedsgd.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'fedsgd' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from fedsgd.cli.main import main
+
+main()

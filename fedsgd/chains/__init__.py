@@ -1,0 +1,5 @@
+"""Markov chains."""
+
+from fedsgd.chains.finite import Chain, read_transition
+
+__all__ = ["Chain", "read_transition"]

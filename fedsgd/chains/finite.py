@@ -1,0 +1,101 @@
+"""Markov chains on finitely many states."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+from scipy.sparse.linalg import spsolve
+from torch import Tensor
+
+from fedsgd import checks, files
+from fedsgd.chains.categorical import Categorical
+from fedsgd.engines import Draw
+from fedsgd.engines.watch import Unwatched
+from fedsgd.errors import SettingError
+
+_ROUNDING = 1e-5  # A row typed with six decimals still counts as summing to 1.
+
+
+def read_transition(name: str, path: str | Path) -> np.ndarray:
+    """A matrix from a .npy file, or from text with one row a line.
+
+    Spaces, tabs, commas or semicolons part the numbers. Beside semicolons, a comma is the decimal mark.
+    """
+    file = files.existing(name, path)
+    text = "" if file.suffix == ".npy" else files.read_text(name, file)
+    lines = [line.partition("#")[0] for line in text.replace('"', "").splitlines()]
+    comma = "." if any(";" in line for line in lines) else " "
+    rows = [cells for line in lines if (cells := line.replace(",", comma).replace(";", " ").split())]
+    try:
+        return np.load(file) if file.suffix == ".npy" else np.array(rows, dtype=np.float64)
+    except (ValueError, EOFError) as error:
+        raise SettingError(
+            f"{name}: {file} must hold rows of equally many numbers, and nothing else: {error}"
+        ) from error
+
+
+def _stochastic(name: str, transition: Any) -> sparse.csr_array:
+    matrix = transition if sparse.issparse(transition) else checks.numbers(name, transition)
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.shape[0]:
+        raise SettingError(f"{name} must be a square matrix, but its shape is {matrix.shape}")
+    matrix = sparse.csr_array(matrix, dtype=np.float64, copy=True)
+    matrix.eliminate_zeros()
+    if not (matrix.data > 0).all():
+        raise SettingError(f"{name} is not stochastic: it holds the entry {matrix.data.min():g}")
+    sums = matrix.sum(axis=1)
+    if (misses := abs(sums - 1)).max() > _ROUNDING:
+        hint = (
+            ". Its columns sum to 1, so transpose it"
+            if abs(matrix.sum(axis=0) - 1).max() <= _ROUNDING
+            else ""
+        )
+        raise SettingError(
+            f"{name} is not stochastic: row {misses.argmax()} sums to {sums[misses.argmax()]:.7g}, not 1{hint}"
+        )
+    return sparse.csr_array(sparse.diags_array(1 / sums) @ matrix).sorted_indices()
+
+
+def _stationary_law(name: str, matrix: sparse.csr_array) -> np.ndarray:
+    count, classes = connected_components(matrix, connection="strong")
+    sources, targets = matrix.nonzero()
+    closed = np.setdiff1d(np.arange(count), classes[sources[classes[sources] != classes[targets]]])
+    if len(closed) > 1:
+        first, second = (int(np.argmax(classes == one)) for one in closed[:2])
+        raise SettingError(
+            f"{name} has no single stationary law, so no one risk to minimise: "
+            f"states {first} and {second} can never reach each other"
+        )
+    # Give one recurrent state the mass 1. The balance equations of the others then have one solution.
+    anchor, *others = np.flatnonzero(classes == closed[0])
+    law = np.zeros(matrix.shape[0])
+    law[anchor] = 1
+    if others:
+        balance = sparse.eye_array(len(others)) - matrix[others][:, others].T
+        law[others] = spsolve(sparse.csc_array(balance), matrix[[anchor]][:, others].toarray().ravel())
+    return law / law.sum()
+
+
+class Chain(Unwatched):
+    """Row j of `transition` is the law of the state that follows j.
+
+    Periodic chains and transient states are allowed, so long as there is one stationary law.
+    A caller that knows it may give it as `stationary`. `name` is for error messages.
+    """
+
+    def __init__(
+        self, transition: Any, stationary: np.ndarray | None = None, name: str = "transition"
+    ) -> None:
+        self.matrix = _stochastic(name, transition)
+        self.states = self.matrix.shape[0]
+        self.stationary = _stationary_law(name, self.matrix) if stationary is None else stationary
+        self._first = Categorical(sparse.csr_array(self.stationary[None]))
+        self._next = Categorical(self.matrix)
+
+    def start(self, draw: Draw) -> Tensor:
+        """A state drawn from the stationary law."""
+        return self._first.sample(0, draw)
+
+    def advance(self, state: Tensor, draw: Draw) -> Tensor:
+        return self._next.sample(state, draw)

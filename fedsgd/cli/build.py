@@ -1,0 +1,213 @@
+"""Turns flat settings into parts. jsonargparse reads each class's signature, and checks the values."""
+
+import contextlib
+import difflib
+import inspect
+import json
+import os
+import sys
+from collections.abc import Collection
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal
+
+from jsonargparse import ArgumentError, ArgumentParser
+
+from fedsgd.cli.settings import Settings
+from fedsgd.errors import FedSGDError, SettingError
+from fedsgd.parts import HOMES, SUPPLIED, parameters
+
+# Training calls these itself, with what only it knows: the data's sizes, the parameters.
+_FACTORIES = ("model", "optimizer", "scheduler")
+_NOT_PARTS = frozenset(
+    {"Optimizer", "LRScheduler", "Sampler", "Cooperation", "NetworkMethod", "LinearModel", "Arrays"}
+)
+
+
+class RunSettings:
+    """
+    Args:
+        steps: Steps of each run: rounds for Federated, hops for TokenWalk.
+        runs: Monte-Carlo repeats on the same problem.
+        seed: Fixes the problem and every draw.
+        points: How many evenly spaced steps are logged, besides step 0.
+        engine: auto takes fused, unless the step cannot be compiled faithfully.
+        dtype: By default the model's own.
+        metrics: Such as [risk,msd]. By default all that apply.
+        out: The folder for the run's files. By default a new one in runs/.
+    """
+
+    def __init__(
+        self,
+        steps: int = 1000,
+        runs: int = 1,
+        seed: int = 0,
+        points: int = 100,
+        engine: Literal["auto", "fused", "eager"] = "auto",
+        dtype: Literal["float32", "float64"] | None = None,
+        metrics: list[str] | None = None,
+        out: str | None = None,
+    ) -> None:
+        """Only the signature is used."""
+
+
+def _base(kind: str) -> type:
+    module, name = {
+        "model": ("torch.nn", "Module"),
+        "data": ("fedsgd.data", "AgentData"),
+        "sampler": ("fedsgd.samplers", "Sampler"),
+        "optimizer": ("torch.optim", "Optimizer"),
+        "scheduler": ("torch.optim.lr_scheduler", "LRScheduler"),
+        "cooperation": ("fedsgd.cooperation", "Cooperation"),
+    }[kind]
+    return getattr(import_module(module), name)
+
+
+def _suggestion(word: str, options: Collection[str], prefix: str = "") -> str:
+    close = difflib.get_close_matches(word, options, n=1)
+    return (
+        f" Did you mean {prefix}{close[0]}?"
+        if close
+        else f" The choices are: {', '.join(options) or 'none'}."
+    )
+
+
+def built_in(kind: str) -> dict[str, type]:
+    members = [item for home in HOMES[kind] for item in vars(import_module(home)).items()]
+    return {
+        name: cls
+        for name, cls in members
+        if inspect.isclass(cls) and issubclass(cls, _base(kind)) and name not in _NOT_PARTS and name[0] != "_"
+    }
+
+
+def find_class(key: str, name: Any) -> type:
+    """A built-in by its short name, or any class by its import path, also from the current folder."""
+    kind, (module, _, attribute) = key.partition(".")[0], str(name).rpartition(".")
+    if not module:
+        if attribute not in (known := built_in(kind)):
+            raise SettingError(
+                f"--{key}: there is no {kind} named {attribute!r}.{_suggestion(attribute, known)}"
+            )
+        return known[attribute]
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        cls = getattr(import_module(module), attribute)
+    except (ImportError, AttributeError, SyntaxError) as error:
+        raise SettingError(f"--{key}: cannot import {name}: {error}") from error
+    if not inspect.isclass(cls) or not issubclass(cls, _base(kind)):
+        raise SettingError(
+            f"--{key}: {name} is not a subclass of {_base(kind).__module__}.{_base(kind).__name__}"
+        )
+    return cls
+
+
+def parser_for(cls: type, key: str) -> ArgumentParser:
+    """A parser of the class's arguments, as --key.name."""
+    parser = ArgumentParser(
+        exit_on_error=False,
+        add_help=False,
+        usage=f"fedsgd train --{key} {cls.__name__} [flags]" if key else None,
+    )
+    kind, named = key.partition(".")[0], parameters(cls)
+    skipped = {*SUPPLIED.get(kind, ())}
+    if kind == "model":  # The data gives these, unless a flag does.
+        skipped |= {
+            name
+            for name in ("features", "classes")
+            if name in named and named[name].default is inspect.Parameter.empty
+        }
+    parser.add_class_arguments(
+        cls, key or None, fail_untyped=False, skip=skipped & named.keys(), sub_configs=False
+    )
+    return parser
+
+
+def _number_if_written_so(value: Any) -> Any:
+    """1e6 may stand for a whole number, and plain YAML takes 1e-3 for text."""
+    if isinstance(value, list):
+        return [_number_if_written_so(entry) for entry in value]
+    if isinstance(value, str) and "e" in value.lower():
+        with contextlib.suppress(ValueError):
+            number = float(value)
+            return int(number) if number.is_integer() else number
+    return value
+
+
+def _parse(cls: type, key: str, given: Settings) -> Settings:
+    """All of the class's arguments by name, from those given and the defaults."""
+    parser, prefix = parser_for(cls, key), f"{key}." * bool(key)
+    known = [name.removeprefix(prefix) for name in parser.get_defaults(skip_validation=True).keys()]  # noqa: SIM118
+    flags = []
+    for name, value in given.items():
+        if name not in known:
+            owner = f" for {cls.__name__}" if key else ""
+            options = known if key else [*known, *HOMES, "config"]
+            raise SettingError(
+                f"There is no flag --{prefix}{name}{owner}.{_suggestion(name, options, '--' + prefix)}"
+            )
+        is_path = name == "out" or name.endswith("path")
+        value = value if is_path else _number_if_written_so(value)
+        flags.append(
+            f"--{prefix}{name}={value if isinstance(value, str) else json.dumps(value, default=str)}"
+        )
+    try:
+        parsed = parser.parse_args(flags)
+    except ArgumentError as error:
+        raise SettingError(_short(error)) from error
+    return {name: parsed[prefix + name] for name in known}
+
+
+def _short(error: ArgumentError) -> str:
+    """jsonargparse explains each member of a union type on lines of its own."""
+    lines = [line.strip(" -") for line in str(error).splitlines()]
+    expected = list(dict.fromkeys(line for line in lines[1:] if line.startswith(("Expected", "Got value"))))
+    return " ".join([lines[0].replace("Parser key", "Bad value for"), "; ".join(expected)]).strip()
+
+
+def build_part(key: str, settings: Settings, resolved: Settings) -> Any:
+    """The part named by `settings[key]`. All its settings, defaults included, go into `resolved`."""
+    cls, kind = find_class(key, settings[key]), key.partition(".")[0]
+    given = {
+        name.removeprefix(f"{key}."): value for name, value in settings.items() if name.startswith(f"{key}.")
+    }
+    inner = {"source"} if kind == "sampler" and given.get("source") not in (None, "null") else set()
+    arguments = _parse(
+        cls, key, {name: value for name, value in given.items() if name.partition(".")[0] not in inner}
+    )
+    resolved[key] = str(settings[key])
+    resolved |= {f"{key}.{name}": value for name, value in arguments.items()}
+    arguments |= {name: build_part(f"{key}.{name}", settings, resolved) for name in inner}
+    if kind in _FACTORIES:
+        return partial(cls, **arguments)
+    try:
+        part = cls(**arguments)
+    except FedSGDError:
+        raise
+    except (ValueError, TypeError) as error:
+        raise SettingError(f"--{key} {cls.__name__}: {error}") from error
+    # Parts make their paths absolute, so that the saved config works from any folder.
+    resolved |= {
+        f"{key}.{name}": str(path)
+        for name in arguments
+        if isinstance(path := getattr(part, name, None), Path)
+    }
+    return part
+
+
+def build(settings: Settings) -> tuple[dict[str, Any], Settings]:
+    """The arguments of `fedsgd.train`, and the same as settings for config.yaml."""
+    run = _parse(
+        RunSettings, "", {key: value for key, value in settings.items() if key.partition(".")[0] not in HOMES}
+    )
+    named = [kind for kind in HOMES if settings.get(kind) not in (None, "null")]
+    for kind in HOMES:
+        if kind not in named and (
+            kind != "scheduler" or any(key.startswith("scheduler.") for key in settings)
+        ):
+            raise SettingError(f"--{kind} is missing. The choices are: {', '.join(built_in(kind))}.")
+    resolved: Settings = {}
+    parts = {kind: build_part(kind, settings, resolved) for kind in named}
+    return parts | run, resolved | {key: value for key, value in run.items() if key != "out"}

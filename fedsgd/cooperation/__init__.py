@@ -1,0 +1,18 @@
+"""Who exchanges what: nobody, a server, a token or neighbours."""
+
+from fedsgd.cooperation.base import Alone, Centralized, Cooperation, Learner
+from fedsgd.cooperation.federated import SCAFFOLD, Federated
+from fedsgd.cooperation.network import DIGing, NetworkMethod
+from fedsgd.cooperation.token import TokenWalk
+
+__all__ = [
+    "SCAFFOLD",
+    "Alone",
+    "Centralized",
+    "Cooperation",
+    "DIGing",
+    "Federated",
+    "Learner",
+    "NetworkMethod",
+    "TokenWalk",
+]

@@ -1,0 +1,107 @@
+"""The two forms of data: rows that agents hold, and endless streams of fresh samples."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from scipy.special import ndtri
+from torch import Tensor
+
+from fedsgd import checks
+from fedsgd.engines import Draw
+
+Batch = tuple[Tensor, Tensor]
+Conversion = Callable[[Tensor, Tensor], Batch]
+
+# What a sampler is told about an endless stream, whose row numbers mean nothing.
+ENDLESS_ROWS = 2**31
+
+
+@dataclass
+class Rows:
+    """Agent 0's rows, then agent 1's, and so on. `sizes` counts them, and `test` is held out.
+
+    If the labels were text, `label_names` lists them and the targets are places in that list.
+    """
+
+    features: Tensor
+    targets: Tensor
+    sizes: Tensor
+    test: Batch | None = None
+    label_names: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        self.agents = len(self.sizes)
+        self._starts = self.sizes.cumsum(0) - self.sizes
+
+    def rows(self, agent: Tensor) -> Tensor:
+        return self.sizes[agent]
+
+    def batch(self, agent: Tensor, indices: Tensor, draw: Draw) -> Batch:
+        places = self._starts[agent] + indices
+        return self.features.index_select(0, places), self.targets.index_select(0, places)
+
+    def labels(self) -> Tensor:
+        return torch.cat([self.targets, *(self.test or ())[1:]]).unique()
+
+    def converted(self, convert: Conversion) -> "Rows":
+        features, targets = convert(self.features, self.targets)
+        return replace(self, features=features, targets=targets, test=self.test and convert(*self.test))
+
+
+@dataclass
+class Endless:
+    """Each sample is `transform(agent, z)`, for a fresh row z of `normals` standard normal values.
+
+    `classes` is None for real targets. `alike` says that the transform ignores the agent.
+    """
+
+    agents: int
+    normals: int
+    transform: Callable[[Tensor, Tensor], Batch]
+    classes: int | None = None
+    alike: bool = False
+
+    def rows(self, agent: Tensor) -> Tensor:
+        return torch.tensor(ENDLESS_ROWS)
+
+    def batch(self, agent: Tensor, indices: Tensor, draw: Draw) -> Batch:
+        return self.transform(agent, draw.at("sample").normal((len(indices), self.normals)))
+
+    def labels(self) -> Tensor | None:
+        return None if self.classes is None else torch.arange(self.classes)
+
+    def converted(self, convert: Conversion) -> "Endless":
+        return replace(self, transform=lambda agent, z: convert(*self.transform(agent, z)))
+
+    def materialised(self, normals: Tensor) -> Rows:
+        """The rows that these values give, one matrix of `normals` for each agent."""
+        agents, rows = normals.shape[:2]
+        features, targets = self.transform(
+            torch.arange(agents).repeat_interleave(rows), normals.flatten(0, 1)
+        )
+        return Rows(features, targets, torch.full((agents,), rows))
+
+    def stand_in(self, rows: int, seed: int) -> Rows:
+        """At least `rows` rows in all whose law is close to the stream's, with one agent if all are alike.
+
+        They come from scrambled Sobol points, adjusted to have exactly the mean and covariance of
+        the normal law. So the average of any quadratic function of z is exact.
+        """
+        agents = 1 if self.alike else self.agents
+        half = max(rows // (2 * agents), 2 * self.normals)
+        checks.fits_in_memory(
+            "The sample on which the risk of endless data is measured",
+            3 * 8 * agents * 2 * half * self.normals,
+            "Give data.rows, or lower the features or the number of agents.",
+        )
+        points = torch.quasirandom.SobolEngine(self.normals, scramble=True, seed=seed).draw(
+            half, dtype=torch.float64
+        )
+        z = ndtri(points.numpy() + 2.0**-31)
+        z = np.linalg.solve(np.linalg.cholesky(z.T @ z / half), z.T).T
+        return self.materialised(torch.from_numpy(np.concatenate([z, -z])).expand(agents, -1, -1))
+
+
+Source = Rows | Endless

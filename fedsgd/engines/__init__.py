@@ -1,0 +1,6 @@
+"""How a step is executed. This package knows tensors and nothing of learning."""
+
+from fedsgd.engines.primitives import Table, branching, each, loop, when
+from fedsgd.engines.randomness import Draw, draw
+
+__all__ = ["Draw", "Table", "branching", "draw", "each", "loop", "when"]

@@ -1,0 +1,201 @@
+"""Evaluates a node at one position, for a few lanes, by following the graph down to stored values."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fedsgd.engines.cpu.arithmetic import compute
+from fedsgd.engines.cpu.builder import TYPES, Builder, Value
+from fedsgd.engines.cpu.plan import Plan
+from fedsgd.engines.cpu.sweeps import Place, Position, combine
+from fedsgd.engines.ir import Node, Region, coordinates, dense_strides
+from fedsgd.engines.primitives import Column
+
+_STACK_BYTES = 512
+# All other real constants are inputs, so that runs which differ only in them share a kernel.
+_LITERALS = frozenset({0, 0.5, 1, 2, math.inf})
+
+
+@dataclass
+class Interface:
+    """What the kernel needs from its caller, collected while it is written."""
+
+    inputs: dict[Node | Column, Tensor | Column] = field(default_factory=dict)
+    constants: dict[float, Value] = field(default_factory=dict)
+    failures: dict[str, int] = field(default_factory=dict)
+    scratch_bytes: int = 0
+
+
+class Frame:
+    """The buffers of one turn of a region. Turns that are written side by side each have their own."""
+
+    def __init__(
+        self, builder: Builder, plan: Plan, interface: Interface, region: Region, outer: Frame | None
+    ) -> None:
+        self.builder, self.plan, self.interface = builder, plan, interface
+        self.region, self.outer = region, outer
+        self.index = builder.literal(0, "i64")
+        self._buffers: dict[Node, Value] = {}
+
+    def inner(self, region: Region) -> Frame:
+        return Frame(self.builder, self.plan, self.interface, region, self)
+
+    def of(self, region: Region) -> Frame:
+        return self if region is self.region or self.outer is None else self.outer.of(region)
+
+    def allocate(self, size: int, dtype: torch.dtype) -> Value:
+        length = size * dtype.itemsize
+        if length <= _STACK_BYTES:  # LLVM turns these into registers.
+            return self.builder.at_entry(f"alloca [{length} x i8], align {64 if length > 8 else 8}", "ptr")
+        start, self.interface.scratch_bytes = (
+            self.interface.scratch_bytes,
+            self.interface.scratch_bytes + length + -length % 64,
+        )
+        return self.builder.at_entry(f"getelementptr i8, ptr %scratch, i64 {start}", "ptr")
+
+    def input(self, key: Node | Column, source: Tensor | Column) -> Value:
+        self.interface.inputs.setdefault(key, source)
+        return Value(self.builder, f"%input{list(self.interface.inputs).index(key)}", "ptr")
+
+    def buffer(self, node: Node) -> Value:
+        if node.op == "memory":
+            return self.input(node, node.detail)
+        home = self.plan.home(node)
+        # A carry outlives its loop, as the result.
+        frame = self.of(home.region.parent if home.op == "carry" and home.region.parent else home.region)
+        if home not in frame._buffers:
+            frame._buffers[home] = self.allocate(home.size, home.dtype)
+        return frame._buffers[home]
+
+    def constant(self, node: Node) -> Value:
+        kind = TYPES[node.dtype]
+        if not node.dtype.is_floating_point or abs(node.detail) in _LITERALS:
+            return self.builder.literal(node.detail, kind)
+        constants = self.interface.constants
+        if node.detail not in constants:
+            address = self.builder.at_entry(
+                f"getelementptr double, ptr %constants, i64 {len(constants)}", "ptr"
+            )
+            constants[node.detail] = self.builder.at_entry(f"load double, {address}", "double")
+        return constants[node.detail].cast(kind)
+
+
+class Lanes:
+    """Evaluates nodes for `count` neighbouring elements, each node and position once."""
+
+    def __init__(self, frame: Frame, count: int) -> None:
+        self.frame, self.count = frame, count
+        self.builder, self.plan = frame.builder, frame.plan
+        self._known: dict[tuple[Node, Position], Value] = {}
+
+    def read(self, node: Node, position: Position) -> Value:
+        if (node, position) not in self._known:
+            self._known[node, position] = (
+                self._stored(node, combine(position, dense_strides(node.shape)))
+                if self.plan.is_stored(node)
+                else self.evaluate(node, position)
+            )
+        return self._known[node, position]
+
+    def _stored(self, node: Node, place: Place) -> Value:
+        if node.op in ("index", "run"):
+            return self.frame.of(node.region).index
+        return self.load(self.frame.buffer(node), TYPES[node.dtype], place)
+
+    def evaluate(self, node: Node, position: Position) -> Value:
+        """The node's own definition, whether or not it is also stored."""
+        match node.op:
+            case "constant":
+                return self.frame.constant(node)
+            case "undefined":
+                return self.builder.literal(0, TYPES[node.dtype])
+            case "iota":
+                return self._counted(position[0])
+            case "view" if self.plan.is_stored(node.args[0]):
+                return self._stored(node.args[0], combine(position, *node.detail))
+            case "view":
+                return self.read(*self._behind(node, position))
+            case "gather":
+                base, offsets = node.args
+                place = combine(position, node.detail)
+                return self.load(
+                    self.frame.buffer(base), TYPES[node.dtype], place, self.read(offsets, position)
+                )
+        return self._pointwise(node, position)
+
+    def _counted(self, place: Place) -> Value:
+        first = place.value(self.builder)
+        if not place.step or self.count == 1:
+            return first
+        steps = ", ".join(f"i64 {lane * place.step}" for lane in range(self.count))
+        return first + Value(self.builder, f"<{steps}>", "i64", self.count)
+
+    def _behind(self, view: Node, position: Position) -> tuple[Node, Position]:
+        base = view.args[0]
+        start, *steps = coordinates(base.shape, view.shape, *view.detail) or [()]
+        return base, tuple(
+            combine(position, [step[axis] for step in steps], first) for axis, first in enumerate(start)
+        )
+
+    def factors(self, node: Node, position: Position) -> list[Value] | None:
+        """The two factors, if the node is a real product that is computed here and so can be fused."""
+        if self.plan.is_stored(node) or not node.dtype.is_floating_point:
+            return None
+        if node.op == "view":
+            return None if self.plan.is_stored(node.args[0]) else self.factors(*self._behind(node, position))
+        is_product = node.op == "pointwise" and node.detail == ("mul",)
+        return [self.read(factor, position) for factor in node.args] if is_product else None
+
+    def _pointwise(self, node: Node, position: Position) -> Value:
+        name, *message = node.detail
+        if name in ("add", "sub"):
+            left, right = node.args
+            if product := self.factors(right, position):
+                return (-product[0] if name == "sub" else product[0]).fma(
+                    product[1], self.read(left, position)
+                )
+            if product := self.factors(left, position):
+                addend = self.read(right, position)
+                return product[0].fma(product[1], -addend if name == "sub" else addend)
+        operands = [self.read(argument, position) for argument in node.args]
+        if name == "cast":
+            return operands[0].cast(TYPES[node.dtype])
+        if name == "require":
+            failures = self.frame.interface.failures
+            code = failures.setdefault(message[0], len(failures) + 1)
+            holds = operands[1].apply("xor", 1).any().apply("xor", 1)
+            self.builder.branch(holds, self.builder.fresh("holds"), f"failure{code}", likely=True)
+            return operands[0]
+        return compute(name, *operands)
+
+    def _addresses(
+        self, pointer: Value, kind: str, place: Place, offsets: Value | None
+    ) -> tuple[list[Value], int]:
+        """Addresses, and how many lanes lie side by side at each."""
+        first = self.builder.offset(pointer, kind, place.value(self.builder))
+        if offsets is not None and offsets.lanes == 1:
+            first, offsets = self.builder.offset(first, kind, offsets), None
+        if offsets is None and place.step in (0, 1):
+            return [first], self.count if place.step else 1
+        shifts = [self.builder.literal(lane * place.step, "i64") for lane in range(self.count)]
+        if offsets is not None:
+            shifts = [offsets.lane(lane) + shift for lane, shift in enumerate(shifts)]
+        return [self.builder.offset(first, kind, shift) for shift in shifts], 1
+
+    def load(self, pointer: Value, kind: str, place: Place, offsets: Value | None = None) -> Value:
+        addresses, lanes = self._addresses(pointer, kind, place, offsets)
+        return self.builder.vector([self.builder.load(address, kind, lanes) for address in addresses])
+
+    def store(
+        self, pointer: Value, place: Place, value: Value, offsets: Value | None = None, add: bool = False
+    ) -> None:
+        addresses, lanes = self._addresses(pointer, value.kind, place, offsets)
+        # Lanes that may share an address go one at a time, in order.
+        for lane in range(self.count // lanes):
+            address = addresses[lane % len(addresses)]
+            part = self.builder.spread(value, lanes) if lanes > 1 else value.lane(lane)
+            self.builder.store(address, self.builder.load(address, value.kind, lanes) + part if add else part)

@@ -1,0 +1,209 @@
+"""The primitives that join straight-line PyTorch code into a step: `loop`, `each` and `Table`.
+
+The fourth, `draw`, is in `randomness`. Each call goes to the active machine, which either does it
+at once (the eager engine) or records it (the tracer).
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fedsgd import checks
+from fedsgd.engines import trees
+from fedsgd.errors import SettingError
+
+T = TypeVar("T")
+Index = int | Tensor
+
+_CACHE_LINE_PAIR = 128
+
+
+@dataclass(frozen=True)
+class Column:
+    """One tensor-valued field of a table. An `optional` one is dropped if the step never reads it."""
+
+    name: str
+    rows: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    optional: bool = False
+
+
+class Memory(dict[Column, Tensor]):
+    """The contents of all tables, each column as a tensor (runs, rows, ...), zero at first."""
+
+    def __init__(self, runs: int) -> None:
+        super().__init__()
+        self.runs = runs
+
+    def __missing__(self, column: Column) -> Tensor:
+        size = column.rows * torch.Size(column.shape).numel()
+        # Threads work on different runs, and must not write to the same cache line.
+        padded = size + -size % (_CACHE_LINE_PAIR // column.dtype.itemsize)
+        checks.fits_in_memory(
+            f"The state '{column.name}' of {self.runs:,} runs",
+            self.runs * padded * column.dtype.itemsize,
+            "Lower runs or the number of agents.",
+        )
+        block = torch.zeros(self.runs, padded, dtype=column.dtype)
+        self[column] = block[:, :size].view(self.runs, column.rows, *column.shape)
+        return self[column]
+
+
+class Machine:
+    """Does each primitive at once, in Python, for one run. This defines what the primitives mean."""
+
+    tracing = False
+
+    def __init__(self, memory: Memory, seed: int = 0, run: int = 0) -> None:
+        self.memory = memory
+        self.seed: Index = seed
+        self.run: Index = run
+        self.depth = 0
+
+    def loop(self, count: Index, body: Callable[[Tensor, T], T], carry: T) -> T:
+        for index in range(int(count)):
+            carry = body(torch.tensor(index), carry)
+        return carry
+
+    def each(self, ids: Tensor, body: Callable[[Tensor], Any], summed: bool) -> Any:
+        first = body(ids[0])
+        others = (trees.flatten(body(one)).values() for one in ids[1:])
+        leaves = list(trees.flatten(first).values())
+        if not summed:
+            return trees.rebuild(first, [torch.stack(rows) for rows in zip(leaves, *others, strict=True)])
+        for other in others:
+            leaves = [total + leaf for total, leaf in zip(leaves, other, strict=True)]
+        return trees.rebuild(first, leaves)
+
+    def read(self, column: Column, row: Index) -> Tensor:
+        return self.memory[column][self.run, row].clone()
+
+    def write(self, column: Column, row: Index, value: Tensor) -> None:
+        self.memory[column][self.run, row] = value
+
+    def read_shared(self, values: Tensor, row: Index) -> Tensor:
+        return values[row].clone()
+
+    def branching(self, function: Callable[[T], T], carry: T) -> T:
+        return function(carry)
+
+
+_active: ContextVar[Machine | None] = ContextVar("machine", default=None)
+
+
+def machine() -> Machine:
+    """The active machine. Outside an engine, parts run on a throwaway eager one."""
+    return _active.get() or Machine(Memory(1))
+
+
+@contextmanager
+def running_on(active: Machine) -> Iterator[None]:
+    token = _active.set(active)
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+def _nested(body: Callable[..., Any], *arguments: Any) -> Any:
+    active = machine()
+    active.depth += 1
+    try:
+        return trees.tensors(body(*arguments))
+    finally:
+        active.depth -= 1
+
+
+def _check_layout(what: str, before: Any, after: Any) -> None:
+    if trees.layout(before) != trees.layout(after):
+        raise SettingError(
+            f"{what} must keep its shapes and dtypes from step to step, but "
+            f"{trees.layout(before)} became {trees.layout(after)}"
+        )
+
+
+def loop(count: Index, body: Callable[[Tensor, T], T], carry: T) -> T:
+    """`carry = body(i, carry)` for i = 0 … count − 1. The count may be a tensor, and may be 0."""
+
+    def checked(index: Tensor, before: T) -> T:
+        after = _nested(body, index, before)
+        _check_layout("State", before, after)
+        return after
+
+    return machine().loop(count, checked, trees.tensors(carry))
+
+
+def when(condition: bool | Tensor, body: Callable[[T], T], carry: T) -> T:
+    """`body(carry)` if the condition holds, otherwise `carry`: a loop of one turn or none."""
+    return loop(condition, lambda _, value: body(value), carry)
+
+
+def each(ids: int | Tensor, body: Callable[[Tensor], Any], *, summed: bool = False) -> Any:
+    """`body(id)` for each id, or for 0 … ids − 1, stacked in rows or summed in order.
+
+    The calls must be independent: none may read a table row that another one writes.
+    """
+    ids = torch.arange(ids) if isinstance(ids, int) else ids
+    return machine().each(ids, lambda one: _nested(body, one), summed)
+
+
+def branching(function: Callable[[T], T], carry: T) -> T:
+    """`function(carry)`, where the function may use Python's `if` on the values of tensors.
+
+    The tracer calls it once for each path, so it must not write to a table before its last `if`.
+    """
+    return machine().branching(function, carry)
+
+
+class Table:
+    """Rows of state that each run keeps for itself. The first write fixes what a row holds."""
+
+    def __init__(self, name: str, rows: int) -> None:
+        self.name, self.rows = name, rows
+        self._blank: Any = None
+        self._written = False
+
+    def _column(self, path: str, leaf: Tensor) -> Column:
+        return Column(self.name + path, self.rows, tuple(leaf.shape), leaf.dtype)
+
+    def read(self, row: Index) -> Any:
+        if not self._written:
+            raise SettingError(f"The table '{self.name}' is read before anything was written to it")
+        active = machine()
+        return trees.map_tree(lambda path, leaf: active.read(self._column(path, leaf), row), self._blank)
+
+    def write(self, row: Index, value: Any) -> None:
+        value = trees.tensors(value)
+        if not self._written:
+            self._blank = trees.map_tree(lambda _, leaf: _Blank(leaf.shape, leaf.dtype), value)
+            self._written = True
+        _check_layout(f"The state in '{self.name}'", self._blank, value)
+        active = machine()
+        for path, leaf in trees.flatten(value).items():
+            active.write(self._column(path, leaf), row, leaf)
+
+    def contents(self, memory: Memory) -> Any:
+        """Every row of every run, for use between blocks: tensors of shape (runs, rows, ...)."""
+        return trees.map_tree(lambda path, leaf: memory[self._column(path, leaf)], self._blank)
+
+
+@dataclass(frozen=True)
+class _Blank:
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+class SharedTable:
+    """Rows that all runs read, and that the caller may overwrite in `values` between blocks."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+
+    def read(self, row: Index) -> Tensor:
+        return machine().read_shared(self.values, row)

@@ -1,0 +1,270 @@
+"""Records a step as `ir`, by running it once on placeholder tensors.
+
+Placeholders are real tensors, so torch itself works out shapes, dtypes and views. The tracer keeps
+one node for each storage: a tensor is a strided view of that node, and an in-place operation
+replaces it. Tensors that depend on no placeholder are computed on the spot and become constants.
+
+Every use of torch's private interfaces is in this file.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from fedsgd.engines import trees
+from fedsgd.engines.ir import Graph, Node, Region
+from fedsgd.engines.operations import RULES
+from fedsgd.engines.refusal import Untraceable
+
+
+aten = torch.ops.aten
+
+DTYPES = (torch.float64, torch.float32, torch.int64, torch.int32, torch.bool)
+_IGNORES_VALUES = frozenset(
+    {"empty_like", "zeros_like", "ones_like", "full_like", "zero"}
+    | {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"}
+)
+_DIVISIONS = frozenset({"div", "floor_divide", "remainder", "fmod"})
+_ALSO_DECOMPOSED = (
+    *("_log_softmax", "_softmax", "gelu", "leaky_relu", "elu", "hardtanh", "native_layer_norm", "norm"),
+    *("select_scatter", "constant_pad_nd", "repeat", "embedding", "isinf", "logaddexp", "lerp", "exp2"),
+)
+
+
+@cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    return {
+        **get_decompositions([getattr(aten, name) for name in _ALSO_DECOMPOSED]),
+        **core_aten_decompositions(),
+    }
+
+
+@cache
+def _arity(name: str) -> int:
+    """How many of the operation's arguments its rule takes."""
+    parameters = inspect.signature(RULES[name]).parameters.values()
+    return 99 if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(parameters) - 2
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Run torch operations for real in the middle of a trace."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def storage_id(tensor: Tensor) -> int:
+    with torch._C.DisableTorchFunction():
+        return tensor.untyped_storage()._cdata
+
+
+def _tensors_in(values: Any) -> list[Tensor]:
+    if isinstance(values, Tensor):
+        return [values]
+    return [t for value in values for t in _tensors_in(value)] if isinstance(values, tuple | list) else []
+
+
+@dataclass
+class _Storage:
+    owner: Tensor  # Held so that the storage's address is not reused during the trace.
+    born: Region | None  # None: it existed before the trace.
+    node: Node | None = None  # None: the real contents are the value.
+    read_only: bool = False
+    stale: bool = False
+    rows_taken: list["_Storage"] = field(default_factory=list)
+
+
+class Recorder(TorchDispatchMode):
+    """While active, turns each ATen operation on placeholders into nodes of `graph`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.graph = Graph()
+        self._storages: dict[int, _Storage] = {}
+        self._memories: dict[tuple[int, torch.dtype], Tensor] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing here runs under torch.compile, and the guard against it is slow.
+
+    def _storage(self, tensor: Tensor, born: Region | None = None) -> _Storage:
+        key = storage_id(tensor)
+        if key not in self._storages:
+            with untraced():
+                self._storages[key] = _Storage(tensor.detach(), born)
+        return self._storages[key]
+
+    def is_traced(self, tensor: Tensor) -> bool:
+        storage = self._storages.get(storage_id(tensor)) if tensor.layout == torch.strided else None
+        return storage is not None and storage.node is not None
+
+    def placeholder(self, node: Node) -> Tensor:
+        """A new tensor that stands for `node`."""
+        with untraced():
+            return self._bind(torch.empty(node.shape, dtype=node.dtype), node)
+
+    def node(self, tensor: Tensor) -> Node:
+        """The tensor's present value."""
+        with untraced():
+            return self._node(tensor)
+
+    def memory(self, tensor: Tensor) -> Node:
+        """The tensor as the kernel will find it at each call, rather than as it is now."""
+        with untraced():
+            return self._view(self._whole_storage(tensor, copy=False), tensor)
+
+    def is_local(self, tensor: Tensor) -> bool:
+        """Whether the body being traced made this tensor, and so may change it."""
+        return self._storage(tensor).born is self.graph.region
+
+    def mark_row_of(self, row: Tensor, base: Tensor) -> None:
+        """`row` is a copy where eager PyTorch gives a view, so no write may tell the two apart."""
+        self._storage(row).read_only = True
+        self._storage(base).rows_taken.append(self._storage(row))
+
+    def _view(self, whole: Node, tensor: Tensor) -> Node:
+        return self.graph.view(whole, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    def _flat(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
+
+    def _whole_storage(self, tensor: Tensor, copy: bool) -> Node:
+        flat = self._flat(tensor)
+        flat = flat.clone() if copy else self._memories.setdefault((storage_id(tensor), flat.dtype), flat)
+        return self.graph.add("memory", (), tuple(flat.shape), flat.dtype, flat)
+
+    def _node(self, tensor: Tensor) -> Node:
+        if tensor.dtype not in DTYPES or tensor.layout != torch.strided or not tensor.is_cpu:
+            raise Untraceable(f"it uses a {tensor.dtype} tensor ({tensor.layout}, on {tensor.device})")
+        if not tensor.numel():
+            raise Untraceable("it uses a tensor with no elements")
+        storage = self._storage(tensor)
+        if storage.stale:
+            raise Untraceable("it uses a row picked by a tensor index after changing the tensor it came from")
+        if storage.node is None:
+            return self._constant(tensor, fresh=storage.born is not None)
+        if storage.node.dtype != tensor.dtype:
+            raise Untraceable("it reinterprets a tensor's bytes as another dtype")
+        if storage.node.region not in self.graph.region.outwards():
+            raise Untraceable("it keeps a tensor in a Python object from one call to the next")
+        return self._view(storage.node, tensor)
+
+    def _constant(self, tensor: Tensor, fresh: bool) -> Node:
+        first = tensor[(0,) * tensor.dim()]
+        if fresh and tensor.isnan().any():
+            raise Untraceable("it computes with NaN, or reads a tensor's value outside PyTorch")
+        if first == tensor[(-1,) * tensor.dim()] and (tensor == first).all():
+            return self.graph.broadcast(self.graph.constant(first.item(), tensor.dtype), tuple(tensor.shape))
+        if fresh and tensor.dtype == torch.int64 and tensor.dim() == 1 and (tensor.diff() == 1).all():
+            return self.graph.iota(len(tensor)) + first.item()
+        # A tensor made during the trace may yet be changed in place.
+        return self._view(self._whole_storage(tensor, copy=fresh), tensor)
+
+    def _bind(self, tensor: Tensor, node: Node) -> Tensor:
+        """Make `node` the value of a tensor that fills its storage."""
+        if tensor.dtype not in DTYPES or not tensor.is_cpu:
+            raise Untraceable(f"it makes a {tensor.dtype} tensor on {tensor.device}")
+        order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+        node = self.graph.broadcast(self.graph.cast(node, tensor.dtype), tuple(tensor.shape))
+        self._storage(tensor, self.graph.region).node = self.graph.permute(node, order)
+        # Zero is a valid index, and NaN betrays any value that escapes into Python.
+        tensor.detach().fill_(torch.nan if tensor.is_floating_point() else 0)
+        return tensor
+
+    def _assign(self, target: Tensor, source: Tensor) -> Tensor:
+        storage = self._storage(target)
+        if not self.is_local(target):
+            raise Untraceable("it changes, in place, a tensor that lives outside the step's state")
+        if storage.read_only:
+            raise Untraceable("it changes, in place, a row picked by a tensor index")
+        if storage.node is None and not self.is_traced(source):
+            target.copy_(source)
+        else:
+            value = self.graph.broadcast(self._node(source), tuple(target.shape))
+            flat = self._flat(target)
+            if target.numel() == len(flat) and 0 not in target.stride():
+                self._bind(target, value)
+            else:
+                offset = self.graph.constant(int(target.storage_offset()), torch.int64)
+                self._bind(flat, self.graph.scatter(self._node(flat), offset, value, target.stride()))
+        for row in storage.rows_taken:
+            row.stale = True
+        return target
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self._dispatch(func, args, kwargs or {})
+
+    def _dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name = func.overloadpacket.__name__
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise Untraceable(f"it draws from one of torch's own generators ({name})")
+        if name == "lift_fresh":  # How torch.tensor announces a tensor that it has just made.
+            self._storage(args[0], self.graph.region)
+            return args[0]
+        reshapes_in_place = torch.Tag.inplace_view in func.tags and "resize" not in name
+        if func.is_view or reshapes_in_place or name == "_unsafe_view" or func.namespace == "profiler":
+            return func(*args, **kwargs)
+        if func._schema.is_mutable:
+            return self._mutate(func, name, args, kwargs)
+        inputs = _tensors_in([*args, *kwargs.values()])
+        if name in _IGNORES_VALUES or not any(map(self.is_traced, inputs)):
+            outputs = func(*args, **kwargs)
+            for output in _tensors_in(outputs):
+                self._storage(output.zero_() if "empty" in name else output, self.graph.region)
+            return outputs
+        if name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose"):
+            raise Untraceable("it needs a tensor's value as a plain Python number")
+        if func.namespace == "aten" and name in RULES:
+            return self._lower(func, name, args, kwargs)
+        return self._decompose(func, args, kwargs)
+
+    def _mutate(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        if name == "copy_":
+            return self._assign(args[0], args[1])
+        target = kwargs.pop("out", args[0] if name.endswith("_") else None)
+        pure_name = name.replace("__i", "__") if name.startswith("__") else name.removesuffix("_")
+        if not isinstance(target, Tensor) or not hasattr(aten, pure_name):
+            raise Untraceable(f"the fused engine has no rule for {func}")
+        with self:
+            value = getattr(aten, pure_name)(*args, **kwargs)
+        if value.shape != target.shape or not torch.can_cast(value.dtype, target.dtype):
+            raise Untraceable(f"the result of {name} does not fit the tensor that it is written to")
+        return self._assign(target, value)
+
+    def _lower(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        schema = func._schema.arguments
+        values = [*args, *(kwargs.get(entry.name, entry.default_value) for entry in schema[len(args) :])]
+        for entry, value in list(zip(schema, values, strict=True))[_arity(name) :]:
+            if value != entry.default_value:
+                raise Untraceable(f"the fused engine has no rule for {name} with {entry.name}={value}")
+        operands = [
+            trees.map_tree(lambda _, x: self._node(x) if isinstance(x, Tensor) else x, value)
+            for value in values[: _arity(name)]
+        ]
+        if any(x != x for x in operands if isinstance(x, float)):
+            raise Untraceable("it computes with NaN, or reads a tensor's value outside PyTorch")
+        if name in _DIVISIONS and isinstance(args[1], Tensor):
+            args = [args[0], torch.ones_like(args[1]), *args[2:]]
+        outputs = func(*args, **kwargs)
+        nodes = RULES[name](self.graph, outputs, *operands)
+        for output, node in zip(_tensors_in(outputs), trees.flatten(nodes).values(), strict=True):
+            self._bind(output, node)
+        return outputs
+
+    def _decompose(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        with self:
+            outputs = _decompositions().get(func, func.decompose)(*args, **kwargs)
+            if outputs is NotImplemented:
+                raise Untraceable(f"the fused engine has no rule for {func}")
+            # A decomposition may hand back its input where the real operation makes a new tensor.
+            inputs = {storage_id(tensor) for tensor in _tensors_in([*args, *kwargs.values()])}
+            return trees.map_tree(lambda _, x: x.clone() if storage_id(x) in inputs else x, outputs)

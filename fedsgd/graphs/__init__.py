@@ -1,0 +1,21 @@
+"""Who talks to whom, and with which weights."""
+
+from fedsgd.graphs.matrices import (
+    least_eigenvalue_bound,
+    metropolis_hastings,
+    metropolis_weights,
+    plain_walk,
+    second_singular_value,
+)
+from fedsgd.graphs.topology import Graph, adjacency, named_agents
+
+__all__ = [
+    "Graph",
+    "adjacency",
+    "least_eigenvalue_bound",
+    "metropolis_hastings",
+    "metropolis_weights",
+    "named_agents",
+    "plain_walk",
+    "second_singular_value",
+]

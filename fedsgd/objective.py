@@ -1,0 +1,132 @@
+"""A model as a function of one vector of weights, and its risk on weighted rows."""
+
+import copy
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, vmap
+
+from fedsgd.errors import SettingError
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+_CHUNK = 2**19  # Rows times models that are evaluated at once.
+
+
+def split(w: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
+    """Views of w in these shapes."""
+    pieces = w.split([shape.numel() for shape in shapes]) if len(shapes) > 1 else [w]
+    return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def join(pieces: Sequence[Tensor]) -> Tensor:
+    return torch.cat([piece.reshape(-1) for piece in pieces])
+
+
+def over_rows(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """`function` on each row. Python's `if` on a tensor defeats vmap, and then a plain loop serves."""
+    try:
+        return vmap(function)(*tensors)
+    except RuntimeError:
+        return torch.stack([function(*rows) for rows in zip(*tensors, strict=True)])
+
+
+class FlatModel:
+    """Calls `module` with its trainable parameters taken from a vector w, in their own order."""
+
+    def __init__(self, module: nn.Module, loss: Loss | None) -> None:
+        self.module, self._loss = module, loss
+        if loss is None and not callable(getattr(module, "loss", None)):
+            raise SettingError(
+                f"{type(module).__name__} has no method loss(output, target); add one, or give `loss`"
+            )
+        trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        if not trainable:
+            raise SettingError(f"{type(module).__name__} has no trainable parameters")
+        self.names, self.shapes = tuple(trainable), tuple(p.shape for p in trainable.values())
+        self.size = sum(shape.numel() for shape in self.shapes)
+        self.dtype = next(iter(trainable.values())).dtype
+
+    @property
+    def l2(self) -> float:
+        value = getattr(self.module, "l2", 0.0)
+        return float(value) if isinstance(value, Real) else 0.0  # `l2` is also a common name for a layer.
+
+    def weights(self) -> Tensor:
+        return join([self.module.get_parameter(name).detach() for name in self.names])
+
+    @torch.no_grad()
+    def load(self, w: Tensor) -> None:
+        for name, piece in zip(self.names, split(w, self.shapes), strict=True):
+            self.module.get_parameter(name).copy_(piece)
+
+    def for_evaluation(self, dtype: torch.dtype) -> "FlatModel":
+        """A copy in this dtype, with dropout and the like switched off."""
+        loss = copy.deepcopy(self._loss).to(dtype) if isinstance(self._loss, nn.Module) else self._loss
+        return FlatModel(copy.deepcopy(self.module).to(dtype).eval(), loss)
+
+    def _call(self, parameters: Sequence[Tensor], features: Tensor) -> Any:
+        return functional_call(self.module, dict(zip(self.names, parameters, strict=True)), (features,))
+
+    def output(self, w: Tensor, features: Tensor) -> Any:
+        return self._call(split(w, self.shapes), features)
+
+    def loss(self, output: Any, targets: Tensor) -> Tensor:
+        return (self._loss or self.module.loss)(output, targets)  # type: ignore[operator]
+
+    def loss_gradient(self, w: Tensor, features: Tensor, targets: Tensor) -> Tensor:
+        """The gradient of the batch's mean loss, without the penalty."""
+        parameters = [piece.detach().requires_grad_() for piece in split(w, self.shapes)]
+        with torch.enable_grad():
+            loss = self.loss(self._call(parameters, features), targets)
+        return join(torch.autograd.grad(loss, parameters, materialize_grads=True))
+
+
+class Risk:
+    """J(w) = Σ weight_n·loss_n(w) + (l2/2)·‖w‖². Without `weights`, all rows count equally."""
+
+    def __init__(
+        self, model: FlatModel, features: Tensor, targets: Tensor, weights: Tensor | None = None
+    ) -> None:
+        self.model = model
+        self.features, self.targets = (
+            x.to(model.dtype) if x.is_floating_point() else x for x in (features, targets)
+        )
+        equal = weights is None or bool(weights.max() - weights.min() <= 1e-14 * weights.max())
+        self.weights = None if weights is None or equal else weights.to(model.dtype)
+        self.rows = len(targets)
+
+    def on_rows(self, rows: Tensor) -> "Risk":
+        """The same risk on some of the rows, which then count equally."""
+        return Risk(self.model, self.features[rows], self.targets[rows])
+
+    def spread_rows(self, count: int) -> Tensor:
+        """Up to `count` row numbers, evenly spaced."""
+        return torch.linspace(0, self.rows - 1, min(count, self.rows), dtype=torch.float64).long()
+
+    def mean(self, w: Tensor, per_row: Callable[[Any, Tensor], Tensor]) -> Tensor:
+        """The weighted mean of `per_row(output, targets)`, which gives one value for each row."""
+        values = per_row(self.model.output(w, self.features), self.targets)
+        return values.mean() if self.weights is None else values @ self.weights
+
+    def mean_loss(self, w: Tensor) -> Tensor:
+        if self.weights is None:
+            return self.model.loss(self.model.output(w, self.features), self.targets)
+        return self.mean(
+            w, lambda output, targets: over_rows(self.model.loss, output[:, None], targets[:, None])
+        )
+
+    def penalty(self, w: Tensor) -> Tensor:
+        return self.model.l2 / 2 * w.square().sum(-1)
+
+    def __call__(self, w: Tensor) -> Tensor:
+        return self.mean_loss(w) + self.penalty(w)
+
+    @torch.no_grad()
+    def for_each(self, function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
+        """A scalar function of w for every row of `stack`, a few rows at a time to bound memory."""
+        at_once = max(1, _CHUNK // self.rows)
+        return torch.cat([over_rows(function, chunk) for chunk in stack.to(self.model.dtype).split(at_once)])

@@ -1,0 +1,64 @@
+"""The projected subgradient method."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fedsgd import checks
+from fedsgd.errors import SettingError
+from fedsgd.optim.base import Optimizer
+from fedsgd.optim.constraints import Ball, Box, Constraint
+
+# The step size at step t is lr / t**power.
+SCHEDULES = {"inverse_sqrt": 0.5, "inverse": 1.0, "constant": 0.0}
+
+
+def running_mean(mean: Tensor, value: Tensor, count: float) -> Tensor:
+    """The mean of `count` values, from the mean of all but the last."""
+    return mean + (value - mean) * (1 / count)
+
+
+class ProjectedSubgradient(Optimizer):
+    """w ← Proj(w − μ_t·g), whose output is the average of the points w_1 … w_t where g was taken.
+
+    Args:
+        params: The parameters or groups of them.
+        lr: The first step size. Without it, training picks one from the problem.
+        radius: Keep all weights together in the Euclidean ball of this radius.
+        box: Keep each weight within [low, high]. With neither, nothing is projected.
+        schedule: μ_t is lr/√t, lr/t or lr.
+        average: Whether training measures and returns the average rather than the last iterate.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any] = (),
+        lr: float | None = None,
+        radius: float | None = None,
+        box: tuple[float, float] | None = None,
+        schedule: Literal["inverse_sqrt", "inverse", "constant"] = "inverse_sqrt",
+        average: bool = True,
+    ) -> None:
+        if radius is not None and box is not None:
+            raise SettingError("Give optimizer.radius or optimizer.box, not both")
+        checks.choice("optimizer.schedule", schedule, SCHEDULES)
+        super().__init__(params, lr, radius=radius, box=box, schedule=schedule, average=average)
+        self.constraint()
+
+    def constraint(self) -> Constraint | None:
+        radius, box = self.param_groups[0]["radius"], self.param_groups[0]["box"]
+        return Box(*box) if box is not None else Ball(radius) if radius is not None else None
+
+    def update(self, param: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+        if group["average"]:
+            state["average"] = running_mean(state.get("average", param), param, group["step"])
+        param.sub_(grad, alpha=group["lr"] / group["step"] ** SCHEDULES[group["schedule"]])
+
+    @torch.no_grad()
+    def averages(self) -> list[Tensor]:
+        """The averaged value of each parameter, for a hand-written loop."""
+        return [
+            self.state[p].get("average", p).clone() for group in self.param_groups for p in group["params"]
+        ]

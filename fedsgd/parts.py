@@ -1,0 +1,35 @@
+"""The kinds of part, where their built-in classes live, and what each class takes."""
+
+import inspect
+from typing import Any
+
+# Short names are looked up in these modules, in order.
+HOMES = {
+    "model": ("fedsgd.models",),
+    "data": ("fedsgd.datamodules",),
+    "sampler": ("fedsgd.samplers",),
+    "optimizer": ("fedsgd.optim", "torch.optim"),
+    "scheduler": ("torch.optim.lr_scheduler",),
+    "cooperation": ("fedsgd.cooperation",),
+}
+# Arguments that training fills in.
+SUPPLIED = {"optimizer": ("params",), "scheduler": ("optimizer",)}
+# Stands in config.yaml for a Python object that text cannot hold.
+UNRECORDED = "<given from Python>"
+
+
+def parameters(cls: Any) -> dict[str, inspect.Parameter]:
+    """The constructor's named arguments, with those of the base classes that its **kwargs reach."""
+    found: dict[str, inspect.Parameter] = {}
+    for owner in cls.__mro__[:-1]:
+        if "__init__" in vars(owner):
+            _, *entries = inspect.signature(owner.__init__).parameters.values()
+            named = [
+                entry for entry in entries if entry.kind not in (entry.VAR_POSITIONAL, entry.VAR_KEYWORD)
+            ]
+            found |= {entry.name: entry for entry in named if entry.name not in found}
+            if not any(entry.kind is entry.VAR_KEYWORD for entry in entries) or owner.__module__.startswith(
+                "fedsgd.optim"
+            ):
+                break
+    return found

@@ -1,0 +1,53 @@
+"""Independent rows, all rows, and rows in order."""
+
+import torch
+from torch import Tensor
+
+from fedsgd import checks
+from fedsgd.engines import Draw
+from fedsgd.samplers.base import Sampler
+
+
+class MiniBatch(Sampler):
+    """Rows drawn uniformly and independently, with replacement. The gradient is their mean.
+
+    Args:
+        batch_size: Rows in each batch.
+    """
+
+    suits_endless = True
+
+    def __init__(self, batch_size: int = 1) -> None:
+        self.batch_size = checks.count("sampler.batch_size", batch_size)
+        self.variance = 1 / self.batch_size
+
+    def advance(self, state: None, rows: Tensor, draw: Draw) -> tuple[None, Tensor]:
+        return state, draw.integers(rows, self.batch_size)
+
+
+class FullBatch(Sampler):
+    """All of the agent's rows at every update, which gives its exact gradient."""
+
+    variance = 0.0
+
+    def advance(self, state: None, rows: Tensor, draw: Draw) -> tuple[None, None]:
+        return state, None
+
+
+class Sequential(Sampler):
+    """The agent's rows in their stored order, starting again after the last.
+
+    Args:
+        batch_size: Consecutive rows in each batch. A batch may wrap around the end.
+    """
+
+    suits_endless = True
+
+    def __init__(self, batch_size: int = 1) -> None:
+        self.batch_size = checks.count("sampler.batch_size", batch_size)
+
+    def start(self, rows: Tensor, draw: Draw) -> Tensor:
+        return torch.tensor(0)
+
+    def advance(self, state: Tensor, rows: Tensor, draw: Draw) -> tuple[Tensor, Tensor]:
+        return (state + self.batch_size) % rows, (state + torch.arange(self.batch_size)) % rows

@@ -1,0 +1,101 @@
+"""Samplers that drop or weigh the batches of another one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedsgd import checks
+from fedsgd.engines import Draw, loop, when
+from fedsgd.errors import SettingError
+from fedsgd.samplers.base import Feed, Gradient, Sampler
+from fedsgd.samplers.plain import MiniBatch
+
+
+class _Stacked(Sampler):
+    source: Sampler
+
+    def _stack_on(self, source: Sampler) -> None:
+        if not isinstance(source, Sampler):
+            raise SettingError(f"sampler.source must be a fedsgd sampler, got {source!r}")
+        self.source = source
+
+    def prepare(self, sizes: Tensor | None) -> None:
+        self.source.prepare(sizes)
+
+    def row_law(self) -> Tensor | None:
+        return self.source.row_law()
+
+    def start(self, rows: Tensor, draw: Draw) -> Any:
+        return self.source.start(rows, draw)
+
+
+class Bernoulli(_Stacked):
+    """Each batch arrives with probability p, and its gradient is then divided by p.
+
+    A missing batch skips the optimizer, so the weights and the optimizer's state stay as they are.
+    In a hand-written loop, divide the loss by `p` yourself.
+
+    Args:
+        p: The probability that a batch arrives, as a whole.
+        batch_size: Rows in each batch, drawn independently.
+        source: Another sampler to draw the batches. It moves on whether or not they arrive.
+    """
+
+    def __init__(self, p: float, batch_size: int = 1, source: Sampler | None = None) -> None:
+        self.p = checks.fraction("sampler.p", p)
+        self._stack_on(source or MiniBatch(batch_size))
+        if type(self.source).advance is Sampler.advance:
+            raise SettingError(
+                f"Bernoulli cannot drop the batches of {type(source).__name__}; stack them the other way round"
+            )
+        self.batch_size = getattr(self.source, "batch_size", 1)
+        if batch_size not in (1, self.batch_size):
+            raise SettingError("sampler.batch_size belongs on the source, when there is one")
+        self.variance = (self.source.variance + 1 - self.p) / self.p
+        self.amplification = self.source.amplification / self.p
+
+    def estimate(self, state: Any, feed: Feed, draw: Draw) -> tuple[Any, Gradient]:
+        state, indices = self.source.advance(state, feed.rows, draw)
+        arrived = draw.at("arrival").bernoulli(self.p)
+        value = when(arrived, lambda _: feed.gradient(indices, draw) * (1 / self.p), feed.zero)
+        return state, Gradient(value, arrived)
+
+
+class MLMC(_Stacked):
+    """The multi-level Monte-Carlo gradient of Dorfman and Levy (2022), for data of unknown mixing time.
+
+    With g⁽ʲ⁾ the mean gradient over the next 2ʲ batches, and j ≥ 1 drawn with probability 2⁻ʲ, it is
+    g⁽⁰⁾ + 2ʲ(g⁽ʲ⁾ − g⁽ʲ⁻¹⁾), or just g⁽⁰⁾ if j > levels. So it has the mean of g⁽ˡᵉᵛᵉˡˢ⁾, at a mean
+    cost of about `levels` batches.
+
+    Args:
+        levels: The highest j. For T steps, the theory takes ⌊log₂ T⌋.
+        source: The sampler whose batches it reads, in order. By default single random rows.
+    """
+
+    def __init__(self, levels: int = 10, source: Sampler | None = None) -> None:
+        self.levels = checks.count("sampler.levels", levels)
+        if self.levels > 40:
+            raise SettingError(f"sampler.levels must be at most 40, got {levels}")
+        self._stack_on(source or MiniBatch())
+        self.variance = (1 + self.levels) * self.source.variance
+        self.amplification = (1 + self.levels) * self.source.amplification
+
+    def over(self, *args: Any, **kwargs: Any) -> Any:
+        raise SettingError("MLMC gives its rows different weights, which a DataLoader cannot pass on")
+
+    def estimate(self, state: Any, feed: Feed, draw: Draw) -> tuple[Any, Gradient]:
+        # The lowest set bit of a random word is 2ʲ⁻¹ with probability 2⁻ʲ.
+        word = draw.at("level").words()
+        half = word & -word
+        half = torch.where((half > 0) & (half < 2**self.levels), half, 0)
+
+        def add(place: Tensor, carry: tuple[Any, Tensor]) -> tuple[Any, Tensor]:
+            # 2ʲ(g⁽ʲ⁾ − g⁽ʲ⁻¹⁾) is the second half's sum less the first's. g⁽⁰⁾ cancels the very first.
+            state, gradient = self.source.estimate(carry[0], feed, draw.at(place))
+            weight = torch.where(place >= half, 1, torch.where(place == 0, 0, -1))
+            return state, carry[1] + weight * gradient.value
+
+        state, total = loop((2 * half).clamp(min=1), add, (state, feed.zero))
+        return state, Gradient(total)

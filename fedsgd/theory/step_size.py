@@ -1,0 +1,47 @@
+"""A safe step size for a problem, from its curvature and its gradients at the starting point."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fedsgd.errors import SettingError
+from fedsgd.objective import Risk
+from fedsgd.theory.newton import Curvature
+
+
+def safe_step_size(
+    risk: Risk,
+    w: Tensor,
+    *,
+    variance: float,
+    worst_rows: float,
+    amplification: float,
+    horizon: float,
+    reach: float,
+) -> float:
+    """The smaller of a step that is stable, and one that balances progress against noise.
+
+    The stable one is 1/(2·amplification·L), where L runs from the risk's curvature to the steepest
+    single row's as `worst_rows` goes from 0 to 1. The balanced one is distance/(noise·√horizon).
+    The noise is `variance` times one row's, and for a loss with no curvature the gradient counts
+    too. The distance to go is estimated from the slope, and is at most `reach`.
+    """
+    whole = Curvature(risk, w)
+    curvature, slope = whole.largest_eigenvalue(), whole.gradient.norm().item()
+    longest = risk.features.flatten(1).double().norm(dim=1).topk(min(3, risk.rows)).indices
+    steepest = max(Curvature(risk.on_rows(row[None]), w).largest_eigenvalue() for row in longest)
+    smoothness = curvature + worst_rows * max(0.0, steepest - curvature)
+
+    singles = torch.stack([Curvature(risk.on_rows(row[None]), w).gradient for row in risk.spread_rows(48)])
+    row_noise = (singles - whole.gradient).square().sum(1).mean().item()
+    is_kinked = curvature <= 1.001 * risk.model.l2
+    noise = math.sqrt(variance * row_noise + is_kinked * slope**2)
+    distance = min(reach, 2 * abs(whole.value) / slope) if slope else reach
+
+    stable = 1 / (2 * amplification * smoothness) if smoothness else math.inf
+    balanced = distance / (noise * math.sqrt(horizon)) if noise and distance else math.inf
+    step = min(stable, balanced)
+    if not 0 < step < math.inf:
+        raise SettingError("The problem's curvature and gradients suggest no step size; give optimizer.lr")
+    return float(f"{step:.2g}")

@@ -1,0 +1,117 @@
+"""The LightningModule: one `training_step` advances all runs by a block of steps."""
+
+import math
+from typing import Any
+
+import torch
+from lightning import LightningModule
+
+from fedsgd.data import AgentData
+from fedsgd.errors import SettingError
+from fedsgd.training.checkpoint import training_state
+from fedsgd.training.problem import Model
+from fedsgd.training.result import Result
+from fedsgd.training.simulation import Recipe, Simulation
+
+
+class _BlockCounter(torch.optim.Optimizer):
+    """Lightning counts calls of an optimizer as its `global_step`. The real optimizers are in the step."""
+
+    def step(self, closure: Any = None) -> Any:
+        if "lr" in self.param_groups[0]:
+            raise SettingError(
+                "Setting lr on trainer.optimizers has no effect; give the Experiment a scheduler"
+            )
+        return closure() if closure else None
+
+
+class Experiment(LightningModule):
+    """A training for `Trainer.fit(experiment, datamodule)`. It takes the arguments of `Recipe`.
+
+    It stops the Trainer itself once `steps` are done. In callbacks, `step` is the step reached and
+    `model` holds the first run's output. Lightning's own `global_step` counts blocks.
+    """
+
+    #: Tells fedsgd's datamodules that their DataLoader is not needed.
+    draws_own_samples = True
+
+    def __init__(self, model: Model, **settings: Any) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.recipe = Recipe(model, **settings)
+        self._simulation: Simulation | None = None
+        self._data: AgentData | None = None
+
+    def prepare(self, data: AgentData) -> Simulation:
+        """Check all settings, solve for the optimum and compile. `fit` does this if need be."""
+        if self._simulation is None:
+            self._simulation, self._data = Simulation(self.recipe, data), data
+        elif data is not self._data:
+            raise SettingError("This Experiment was set up on other data; make a new one")
+        return self._simulation
+
+    @property
+    def simulation(self) -> Simulation:
+        if self._simulation is None:
+            raise SettingError(
+                "The Experiment has no data yet; call Trainer.fit(experiment, datamodule) first"
+            )
+        return self._simulation
+
+    @property
+    def model(self) -> torch.nn.Module:
+        return self.simulation.problem.model.module
+
+    @property
+    def step(self) -> int:
+        return self.simulation.step
+
+    def result(self) -> Result:
+        return Result.of(self.simulation)
+
+    def forward(self, features: torch.Tensor) -> Any:
+        return self.model(features)
+
+    def setup(self, stage: str) -> None:
+        if self.trainer.world_size > 1:
+            raise SettingError("An Experiment runs in one process, on all of its cores; use devices=1")
+        self.prepare(self.trainer.datamodule)  # type: ignore[attr-defined]
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return _BlockCounter([torch.zeros(())], {})
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
+        self.trainer.should_stop |= self.simulation.is_done
+        return -1 if self.simulation.is_done else None
+
+    def training_step(self, batch: Any, batch_idx: int) -> None:
+        simulation = self.simulation
+        logged = len(simulation.curves.rows)
+        try:
+            simulation.advance()
+        finally:  # The points before a divergence are worth seeing too.
+            for row in simulation.curves.rows[logged:]:
+                self._log_point(row)
+        simulation.problem.model.load(simulation.output())
+        self.optimizers().step()  # type: ignore[union-attr]
+        self.trainer.should_stop |= simulation.is_done
+
+    def _log_point(self, row: dict[str, float]) -> None:
+        measured = {name: row[name] for name in self.simulation.curves.metrics if name in row}
+        errors = {
+            f"stderr/{name}": error for name in measured if not math.isnan(error := row[f"{name}_stderr"])
+        }
+        for logger in self.loggers:  # self.log would plot against the count of blocks.
+            logger.log_metrics(measured | errors, step=int(row["step"]))
+        self.trainer.callback_metrics.update(
+            {name: torch.tensor(x, dtype=torch.float64) for name, x in measured.items()}
+        )
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["state_dict"] = {f"model.{name}": value for name, value in self.model.state_dict().items()}
+        checkpoint["fedsgd"] = training_state(self.simulation)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        raise SettingError(
+            "fedsgd cannot resume from a checkpoint. Its state_dict holds the model's weights."
+        )

@@ -1,0 +1,101 @@
+"""What is measured at each logged point, as torchmetrics classes."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
+
+from fedsgd.objective import Risk
+
+
+class CurveMetric(Metric):
+    """A function of a model's weights, averaged over agents and then over runs. A subclass writes `measure`.
+
+    `update` takes weights of shape (runs, points, models, size), and each call adds more runs.
+    `compute` gives two rows: the mean at each point, and its standard error (NaN for one run).
+    """
+
+    full_state_update = False
+    values: list[Tensor]
+    #: How many data rows it reads for each model. Costly metrics are measured at fewer points.
+    rows = 0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("values", default=[], dist_reduce_fx="cat")
+
+    def measure(self, weights: Tensor) -> Tensor:
+        """One value for each row of `weights`."""
+        raise NotImplementedError(f"{type(self).__name__} must define measure(weights)")
+
+    def update(self, weights: Tensor) -> None:
+        values = self.measure(weights.reshape(-1, weights.shape[-1]))
+        self.values.append(values.double().reshape(weights.shape[:-1]).mean(-1))
+
+    def compute(self) -> Tensor:
+        values = dim_zero_cat(self.values)
+        mean, runs = values.mean(0), len(values)
+        return torch.stack([mean, ((values - mean).square().sum(0) / (runs * (runs - 1))).sqrt()])
+
+
+class MSD(CurveMetric):
+    """The mean squared distance ‖w − target‖². In training, the target is the optimum."""
+
+    higher_is_better = False
+
+    def __init__(self, target: Tensor) -> None:
+        super().__init__()
+        self.target = torch.as_tensor(target, dtype=torch.float64)
+
+    def measure(self, weights: Tensor) -> Tensor:
+        return (weights - self.target).square().sum(-1)
+
+
+class MeanLoss(CurveMetric):
+    """The loss over the risk's rows, without the penalty."""
+
+    higher_is_better = False
+
+    def __init__(self, risk: Risk) -> None:
+        super().__init__()
+        self.risk, self.rows = risk, risk.rows
+
+    def measure(self, weights: Tensor) -> Tensor:
+        return self.risk.for_each(self.risk.mean_loss, weights)
+
+
+class MeanRisk(MeanLoss):
+    """J(w), the penalty included."""
+
+    def measure(self, weights: Tensor) -> Tensor:
+        return self.risk.for_each(self.risk, weights)
+
+
+class ExcessRisk(MeanRisk):
+    """J(w) − J°."""
+
+    def __init__(self, risk: Risk, least: float) -> None:
+        super().__init__(risk)
+        self.least = least
+
+    def compute(self) -> Tensor:
+        mean, error = super().compute()
+        return torch.stack([mean - self.least, error])
+
+
+class Accuracy(CurveMetric):
+    """The share of the risk's rows, by weight, whose target is `predict(output)`."""
+
+    higher_is_better = True
+
+    def __init__(self, risk: Risk, predict: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.risk, self.rows, self._predict = risk, risk.rows, predict
+
+    def measure(self, weights: Tensor) -> Tensor:
+        def is_right(output: Tensor, targets: Tensor) -> Tensor:
+            return (self._predict(output).reshape(targets.shape) == targets).to(output.dtype)
+
+        return self.risk.for_each(lambda w: self.risk.mean(w, is_right), weights)

@@ -1,0 +1,105 @@
+"""Puts any `torch.optim.Optimizer` to work on a flat vector of weights."""
+
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedsgd.errors import FedSGDError, SettingError
+from fedsgd.objective import join, split
+from fedsgd.optim import Optimizer
+
+Factory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+# The values that a scheduler gives each parameter group for one step.
+Settings = Sequence[dict[str, Any]]
+
+
+class _CopiesOf:
+    """A factory from an optimizer that was built on the model's own parameters."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, model: Any) -> None:
+        self.optimizer = optimizer
+        self.originals = (
+            [p for p in model.parameters() if p.requires_grad] if isinstance(model, nn.Module) else []
+        )
+        held = {id(p) for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
+        if not held <= set(map(id, self.originals)):
+            raise SettingError("The optimizer holds parameters that are not the model's")
+        if "step" in vars(optimizer):
+            raise SettingError(
+                "The optimizer has a scheduler attached; give that as scheduler=partial(Scheduler, …)"
+            )
+
+    def __call__(self, params: list[nn.Parameter]) -> torch.optim.Optimizer:
+        # Copying the optimizer itself would lose every attribute but its state and groups.
+        twin = object.__new__(type(self.optimizer))
+        replaced: dict[int, Any] = {id(old): new for old, new in zip(self.originals, params, strict=True)}
+        vars(twin).update(copy.deepcopy(vars(self.optimizer), replaced))
+        return twin
+
+
+def as_factory(optimizer: Any, model: Any) -> Factory:
+    if isinstance(optimizer, torch.optim.Optimizer):
+        return _CopiesOf(optimizer, model)
+    if not callable(optimizer):
+        raise SettingError(f"optimizer must be an optimizer, or make one from parameters; got {optimizer!r}")
+    return optimizer
+
+
+def example_optimizer(factory: Factory, w: Tensor, shapes: Sequence[torch.Size]) -> torch.optim.Optimizer:
+    """One optimizer, built to check its settings and to read them."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            optimizer = factory([nn.Parameter(piece.clone()) for piece in split(w, shapes)])
+    except FedSGDError:
+        raise
+    except (ValueError, TypeError) as error:
+        raise SettingError(f"optimizer: {error}") from error
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise SettingError(f"optimizer must make a torch.optim.Optimizer, got {optimizer!r}")
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise SettingError(
+            f"{type(optimizer).__name__} evaluates the loss itself, but cooperations hand it only a gradient"
+        )
+    return optimizer
+
+
+class Stepper:
+    """One learner's optimizer, with parameters of its own. `lr` serves where a fedsgd optimizer has none."""
+
+    def __init__(self, factory: Factory, shapes: tuple[torch.Size, ...], lr: float | None, w: Tensor) -> None:
+        self.shapes = shapes
+        self.params = [nn.Parameter(piece.clone()) for piece in split(w, shapes)]
+        self.optimizer = factory(self.params)
+        for group in self.optimizer.param_groups if isinstance(self.optimizer, Optimizer) else ():
+            group["lr"] = lr if group["lr"] is None else group["lr"]
+            if "average" in group:  # Training averages the cooperation's output instead.
+                group["average"] = False
+
+    def __call__(self, w: Tensor, gradient: Tensor, step: Tensor, settings: Settings) -> Tensor:
+        optimizer = self.optimizer
+        with torch.no_grad():
+            for param, value, slope in zip(
+                self.params, split(w, self.shapes), split(gradient, self.shapes), strict=True
+            ):
+                param.copy_(value)
+                param.grad = slope.clone()
+        for group, values in zip(optimizer.param_groups, settings, strict=False):
+            group.update(values)
+        for group in optimizer.param_groups if isinstance(optimizer, Optimizer) else ():
+            group["step"] = step.item() - 1
+        optimizer.step()
+        for group, values in zip(optimizer.param_groups, settings, strict=False):
+            if "lr" in values and group["lr"] is not values["lr"]:
+                raise SettingError("The optimizer changes its own lr, so it cannot also have a scheduler")
+        for param in self.params:
+            param.grad = None
+        for state in optimizer.state.values():
+            # torch counts steps in float32, which stops at 2**24.
+            if isinstance(state, dict) and getattr(state.get("step"), "dtype", None) == torch.float32:
+                state["step"] = state["step"].double()
+        return join([param.detach() for param in self.params])

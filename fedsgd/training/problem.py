@@ -1,0 +1,200 @@
+"""Fits a model to its data: sizes, label coding, and the risk that training aims at."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor, nn
+
+from fedsgd import checks, theory
+from fedsgd.data import AgentData, Endless, Rows, Source
+from fedsgd.errors import FedSGDError, SettingError
+from fedsgd.objective import FlatModel, Loss, Risk
+from fedsgd.optim import Constraint
+from fedsgd.samplers import Sampler
+from fedsgd.theory.optimum import probes
+
+Model = nn.Module | Callable[..., nn.Module]
+
+_STAND_IN_ROWS = 2**16
+_STAND_IN_VALUES = 2**22
+
+
+def _task(model: Model) -> str | None:
+    task = getattr(model.func if isinstance(model, partial) else model, "task", None)
+    return task and checks.choice("model.task", task, ("regression", "binary", "multiclass"))
+
+
+def _class_labels(source: Source, task: str | None) -> Tensor | None:
+    if task not in ("binary", "multiclass"):
+        if task and getattr(source, "label_names", None):
+            raise SettingError("The model is a regression, but the data's targets are text")
+        return None
+    labels = source.labels()
+    if labels is None or (len(labels) > 2 and not (labels == labels.round()).all()):
+        raise SettingError(
+            "The model is a classifier, but the data's targets are real numbers, not class labels"
+        )
+    if len(labels) < 2 or (task == "binary" and len(labels) > 2):
+        shown = getattr(source, "label_names", None) or labels.tolist()
+        advice = "; SoftmaxRegression takes more" if len(labels) > 2 else ""
+        raise SettingError(
+            f"The model needs two classes, but the data has {len(labels)}: {str(shown[:10])[1:-1]}{advice}"
+        )
+    return labels
+
+
+def _built(model: Model, sizes: dict[str, int | None], seed: int) -> nn.Module:
+    """A module of our own, so that the caller's keeps its weights."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        if isinstance(model, nn.Module):
+            module = copy.deepcopy(model)
+        else:
+            given = {key for key, value in getattr(model, "keywords", {}).items() if value is not None}
+            module = model(
+                **{name: sizes[name] for name in (sizes.keys() & inspect.signature(model).parameters) - given}
+            )
+        if not isinstance(module, nn.Module):
+            raise SettingError(f"model must be a torch.nn.Module, or make one; got {module!r}")
+        if callable(build := getattr(module, "build", None)):
+            build(sizes["features"], sizes["classes"])
+    return module.cpu()
+
+
+class Problem:
+    """What is learned: a model, each agent's data in the form that it takes, and the agents' weights."""
+
+    def __init__(
+        self,
+        model: Model,
+        loss: Loss | None,
+        data: AgentData,
+        sampler: Sampler,
+        *,
+        agents: int | None,
+        dtype: torch.dtype | None,
+        seed: int,
+    ) -> None:
+        source = data.source(seed, agents)
+        sampler.prepare(source.sizes if isinstance(source, Rows) else None)
+        self.seed, self.row_law, self.weights = seed, sampler.row_law(), data.agent_weights(source)
+        self.notes: list[str] = []
+
+        self.task = _task(model)
+        self.labels = _class_labels(source, self.task)
+        self.label_names = getattr(source, "label_names", None)
+        example = source.features if isinstance(source, Rows) else source.stand_in(1, seed).features
+        whole = source.labels() if self.task is None and not isinstance(model, nn.Module) else self.labels
+        module = _built(
+            model, {"features": example[0].numel(), "classes": None if whole is None else len(whole)}, seed
+        )
+
+        own_dtype = FlatModel(module, loss).dtype
+        self.dtype = dtype or own_dtype
+        # Measure at the model's own precision even where training uses less.
+        self.evaluated = FlatModel(module, loss).for_evaluation(torch.promote_types(own_dtype, self.dtype))
+        self.model = FlatModel(module.to(self.dtype), loss)
+        self._precise = source.converted(partial(self._coded, torch.float64))
+        self.source = (
+            self._precise
+            if self.dtype == torch.float64
+            else source.converted(partial(self._coded, self.dtype))
+        )
+        self._check_model()
+
+    def _coded(self, dtype: torch.dtype, features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        if self.task and targets.shape[1:] == (1,):
+            targets = targets[:, 0]
+        if self.labels is not None and self.task == "binary":
+            targets = 2 * (targets == self.labels[1]).to(dtype) - 1
+        elif self.labels is not None:
+            numbered = self.labels.equal(torch.arange(len(self.labels)).to(self.labels))
+            targets = targets.long() if numbered else torch.searchsorted(self.labels, targets)
+        elif self.task == "regression" or targets.is_floating_point():
+            targets = targets.to(dtype)
+        return features.to(dtype), targets
+
+    def _on(self, rows: Rows) -> Risk:
+        agent_weights = self.weights if rows.agents > 1 else torch.ones(1, dtype=torch.float64)
+        if self.row_law is None:
+            weights = (agent_weights / rows.sizes).repeat_interleave(rows.sizes)
+        else:
+            weights = torch.outer(agent_weights, self.row_law.double()).flatten()
+        return Risk(self.evaluated, rows.features, rows.targets, weights)
+
+    def _stand_in(self, stream: Endless, large: bool, variant: int = 0) -> Risk:
+        rows = min(_STAND_IN_ROWS, _STAND_IN_VALUES // stream.normals) if large else 1
+        return self._on(stream.stand_in(rows, self.seed + variant))
+
+    @cached_property
+    def is_exact(self) -> bool:
+        """Whether `risk` is the true one. For endless data, that is so if the loss is quadratic in it."""
+        if isinstance(self._precise, Rows):
+            return True
+        first, second = (self._stand_in(self._precise, False, variant) for variant in (0, 1))
+        points = probes(first, 6)
+        return torch.allclose(
+            first.for_each(first, points), second.for_each(second, points), rtol=1e-10, atol=0
+        )
+
+    @cached_property
+    def risk(self) -> Risk:
+        if isinstance(self._precise, Rows):
+            return self._on(self._precise)
+        return self._stand_in(self._precise, large=not self.is_exact)
+
+    @cached_property
+    def test_risk(self) -> Risk | None:
+        test = getattr(self._precise, "test", None)
+        return test and Risk(self.evaluated, *test)
+
+    def optimum(self, constraint: Constraint | None) -> theory.Optimum:
+        optimum = theory.solve(self.risk, constraint)
+        if optimum.reason:
+            lost = "msd" if optimum.risk is not None else "excess_risk or msd"
+            self.notes.append(f"There is no {lost}, because {optimum.reason}.")
+        if isinstance(self._precise, Endless) and not self.is_exact and optimum.weights is not None:
+            other = theory.solve(self._stand_in(self._precise, True, variant=1), constraint).weights
+            if other is not None:
+                error = (other - optimum.weights).square().sum().item() / 2
+                self.notes.append(
+                    f"The optimum is that of a fixed sample, so an msd below about {error:.1g} is its error."
+                )
+        return optimum
+
+    def _check_model(self) -> None:
+        """Refuse now what would otherwise fail obscurely, or train on the wrong loss without a word."""
+        rows = self._precise if isinstance(self._precise, Rows) else self._precise.stand_in(1, self.seed)
+        everything = Risk(self.evaluated, rows.features, rows.targets)
+        sample = everything.on_rows(everything.spread_rows(4))
+        w = self.evaluated.weights() + probes(sample, 1)[0]
+        name, trial = type(self.model.module).__name__, self.model.for_evaluation(self.evaluated.dtype)
+        trial.module.train(self.model.module.training)
+        try:
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                together = sample.mean_loss(w)
+                apart = [sample.on_rows(row[None]).mean_loss(w) for row in torch.arange(sample.rows)]
+                before = [buffer.clone() for buffer in trial.module.buffers()]
+                trial.output(w, sample.features)
+        except FedSGDError:
+            raise
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise SettingError(
+                f"{name} cannot take features {tuple(sample.features.shape)} with {sample.targets.dtype} targets "
+                f"{tuple(sample.targets.shape)}: {error}\nA model's `task` attribute says how its targets are coded."
+            ) from error
+        if together.dim() or not torch.isclose(
+            together, torch.stack(apart).mean(), rtol=1e-3, equal_nan=True
+        ):
+            raise SettingError(
+                f"The loss of {name} must be the mean over the batch's rows, as a scalar. Look for a sum, "
+                "or for outputs of shape (n, 1) that broadcast against targets of shape (n,)."
+            )
+        if not all(map(torch.equal, before, trial.module.buffers())):
+            raise SettingError(
+                f"{name} changes its buffers as it trains, as BatchNorm does, and agents would share them. "
+                "Use LayerNorm or GroupNorm, or track_running_stats=False."
+            )

@@ -1,0 +1,98 @@
+"""What a training gives back."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+from torch import Tensor, nn
+
+from fedsgd.training.simulation import Simulation
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FORMAT = 1
+
+
+@dataclass(repr=False)
+class Result:
+    """
+    Attributes:
+        curves: `step`, then each metric's mean over runs and its `_stderr`.
+        model: The first run's output: the server's model, the averaged iterate, or the agents' mean.
+        weights: Every final output as (runs, models, size), the parameters flattened in their order.
+        optimum: The reference optimum as such a vector, if there is one and a metric needed it.
+        summary: The contents of summary.json.
+        title: The parts' names.
+    """
+
+    curves: pd.DataFrame
+    model: nn.Module
+    weights: Tensor
+    optimum: Tensor | None
+    summary: dict[str, Any]
+    title: str
+
+    @classmethod
+    def of(cls, simulation: Simulation) -> "Result":
+        recipe, problem, curves = simulation.recipe, simulation.problem, simulation.curves
+        final = {name: row[name] for row in curves.rows[-1:] for name in curves.metrics if name in row}
+        optimum = simulation.optimum() if simulation.optimum.cache_info().currsize else None
+        notes = list(simulation.notes)
+        if not simulation.is_done:
+            notes.append(f"Training stopped at step {simulation.step:,} of {recipe.steps:,}.")
+        elif "risk" in final and final["risk"] > curves.rows[0]["risk"] + abs(curves.rows[0]["risk"]):
+            notes.append("The risk ended far above where it began, so the step size is probably too large.")
+        summary = {
+            "format": FORMAT,
+            "engine": simulation.engine.name,
+            "steps": simulation.step,
+            "runs": recipe.runs,
+            "updates": simulation.step * recipe.runs * recipe.cooperation.updates,
+            "seconds": dict(simulation.seconds),
+            "final": final,
+            **({"optimum": {"risk": optimum.risk}} if optimum and optimum.risk is not None else {}),
+            **(
+                {"labels": problem.label_names or problem.labels.tolist()}
+                if problem.labels is not None
+                else {}
+            ),
+            **recipe.cooperation.summary(),
+            "notes": notes,
+        }
+        parts = problem.model.module, recipe.sampler, simulation.example_optimizer, recipe.cooperation
+        title = " · ".join(type(part).__name__ for part in parts)
+        return cls(
+            curves.frame(),
+            problem.model.module,
+            simulation.weights,
+            optimum and optimum.weights,
+            summary,
+            title,
+        )
+
+    def plot(self, path: str | Path | None = None) -> "Figure":
+        """The learning curves, with bands of two standard errors. They are saved if a path is given."""
+        from fedsgd.training.plot import plot_curves  # Matplotlib is slow to import.
+
+        figure = plot_curves(self.curves, self.title, self.summary)
+        if path is not None:
+            figure.savefig(path, dpi=130)
+        return figure
+
+    def __repr__(self) -> str:
+        summary, seconds = self.summary, self.summary["seconds"]
+        lines = [
+            f"{summary['updates']:,} updates in {seconds['train']:.2f} s on the {summary['engine']} engine "
+            f"(set-up {seconds['setup']:.2f} s, compiling {seconds['compile']:.2f} s)"
+        ]
+        for name, value in summary["final"].items():
+            error = f" ± {self.curves[f'{name}_stderr'].iloc[-1]:.2g}" if summary["runs"] > 1 else ""
+            least = (
+                f"  (optimum {summary['optimum']['risk']:.10g})"
+                if name == "risk" and "optimum" in summary
+                else ""
+            )
+            lines.append(f"  {name:<14}{value:.6g}{error}{least}")
+        return "\n".join(lines)
