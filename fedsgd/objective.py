@@ -47,6 +47,14 @@ class FlatModel:
         if not trainable:
             raise SettingError(f"{type(module).__name__} has no trainable parameters")
         self.names, self.shapes = tuple(trainable), tuple(p.shape for p in trainable.values())
+        # Each place that holds a parameter, once. torch's own tying fails to restore a layer used twice.
+        places = {id(p): place for place, p in enumerate(trainable.values())}
+        self._holders = {
+            name: places[id(p)]
+            for prefix, layer in module.named_modules()
+            for name, p in layer.named_parameters(prefix, recurse=False, remove_duplicate=False)
+            if id(p) in places
+        }
         self.size = sum(shape.numel() for shape in self.shapes)
         self.dtype = next(iter(trainable.values())).dtype
 
@@ -69,7 +77,8 @@ class FlatModel:
         return FlatModel(copy.deepcopy(self.module).to(dtype).eval(), loss)
 
     def _call(self, parameters: Sequence[Tensor], features: Tensor) -> Any:
-        return functional_call(self.module, dict(zip(self.names, parameters, strict=True)), (features,))
+        values = {name: parameters[place] for name, place in self._holders.items()}
+        return functional_call(self.module, values, (features,), tie_weights=False)
 
     def output(self, w: Tensor, features: Tensor) -> Any:
         return self._call(split(w, self.shapes), features)

@@ -65,7 +65,7 @@ RULES |= dict.fromkeys(("__lshift__", "bitwise_left_shift"), partial(_direct, "s
 RULES |= dict.fromkeys(("__rshift__", "bitwise_right_shift"), partial(_direct, "shift_right"))
 
 
-@rule("clone", "_to_copy", "lift_fresh_copy")
+@rule("clone", "_to_copy")
 def _convert(g: Graph, out: Tensor, x: Node, *options: Any) -> Node:
     return g.cast(x, out.dtype)
 
@@ -227,6 +227,11 @@ def _var(g: Graph, out: Tensor, x: Node, axes: Axes, correction: float | None, k
     return _reduction("sum", g, out, centred * centred, axes) / freedom
 
 
+@rule("var_mean")
+def _var_mean(g: Graph, out: Any, x: Node, axes: Axes, correction: float | None, keepdim: bool) -> Any:
+    return _var(g, out[0], x, axes, correction, keepdim), _mean(g, out[1], x, axes)
+
+
 @rule("linalg_vector_norm")
 def _norm(g: Graph, out: Tensor, x: Node, order: float, axes: Axes, *options: Any) -> Node:
     x = g.cast(x, out.dtype)
@@ -283,6 +288,16 @@ def _cat(g: Graph, out: Tensor, pieces: list[Node], axis: int) -> Node:
         joined = g.scatter(joined, g.constant(start * strides[axis], torch.int64), piece, strides)
         start += piece.shape[axis]
     return joined
+
+
+@rule("constant_pad_nd")
+def _pad(g: Graph, out: Tensor, x: Node, widths: list[int], value: float) -> Node:
+    if min(widths) < 0:
+        raise Untraceable("it pads by a negative width")
+    strides = dense_strides(out.shape)
+    start = sum(width * stride for width, stride in zip(widths[::2], reversed(strides), strict=False))
+    filled = g.broadcast(g.constant(value, out.dtype), out.shape)
+    return g.scatter(filled, g.constant(start, torch.int64), x, strides)
 
 
 @rule("slice_scatter")

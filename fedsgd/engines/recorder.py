@@ -35,7 +35,7 @@ _IGNORES_VALUES = frozenset(
 _DIVISIONS = frozenset({"div", "floor_divide", "remainder", "fmod"})
 _ALSO_DECOMPOSED = (
     *("_log_softmax", "_softmax", "gelu", "leaky_relu", "elu", "hardtanh", "native_layer_norm", "norm"),
-    *("select_scatter", "constant_pad_nd", "repeat", "embedding", "isinf", "logaddexp", "lerp", "exp2"),
+    *("select_scatter", "repeat", "embedding", "isinf", "logaddexp", "lerp", "exp2"),
 )
 
 
@@ -210,9 +210,14 @@ class Recorder(TorchDispatchMode):
         if name == "lift_fresh":  # How torch.tensor announces a tensor that it has just made.
             self._storage(args[0], self.graph.region)
             return args[0]
-        reshapes_in_place = torch.Tag.inplace_view in func.tags and "resize" not in name
-        if func.is_view or reshapes_in_place or name == "_unsafe_view" or func.namespace == "profiler":
+        if func.namespace == "profiler" or (torch.Tag.inplace_view in func.tags and "resize" not in name):
             return func(*args, **kwargs)
+        if func.is_view or name == "_unsafe_view":
+            views = func(*args, **kwargs)
+            # `to` and `reshape` are declared as views, but they copy when they have to.
+            if all(storage_id(view) == storage_id(args[0]) for view in _tensors_in(views)):
+                return views
+            return self._decompose(func, args, kwargs)
         if func._schema.is_mutable:
             return self._mutate(func, name, args, kwargs)
         inputs = _tensors_in([*args, *kwargs.values()])

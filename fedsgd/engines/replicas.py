@@ -78,7 +78,9 @@ class _Walk:
             return self.paths[id(key)].strip("/").replace("/", ".")
         if not is_value(key):
             raise Untraceable(f"it keeps state in a dict whose keys are of type {type(key).__name__}")
-        return key if isinstance(key, str) else f"[{key!r}]"
+        return (
+            str(key) if isinstance(key, int) or (isinstance(key, str) and key.isidentifier()) else repr(key)
+        )
 
 
 @dataclass

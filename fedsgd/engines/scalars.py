@@ -4,9 +4,9 @@
 a trace. They follow Python's arithmetic, and stay "weak" beside tensors, as Python's numbers do.
 """
 
-import builtins
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import reduce
@@ -210,12 +210,22 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
 }
 
 
+_ORIGINALS = {id(stand_in): plain for plain, stand_in in STAND_INS.items()}
+
+
+def original(value: Any) -> Any:
+    """The function that `value` stands in for, or else the value itself."""
+    return _ORIGINALS.get(id(value), value)
+
+
 @contextmanager
-def math_on_numbers() -> Iterator[None]:
-    """Let `math.sqrt(t)` and `min(t, 100)` take Numbers. These C functions offer no hook for that."""
+def math_on_numbers(imports: list[tuple[Any, str]]) -> Iterator[None]:
+    """Let `math.sqrt(t)` and `min(t, 100)` take Numbers. These C functions offer no hook for that.
+
+    `imports` are the other (namespace, name) places that hold one, after `from math import sqrt`.
+    """
+    homes = [(sys.modules[plain.__module__], plain.__name__) for plain in STAND_INS]
     with ExitStack() as stack:
-        for plain, stand_in in STAND_INS.items():
-            stack.enter_context(
-                patch.object(math if plain.__module__ == "math" else builtins, plain.__name__, stand_in)
-            )
+        for namespace, name in homes + imports:
+            stack.enter_context(patch.object(namespace, name, STAND_INS[original(getattr(namespace, name))]))
         yield

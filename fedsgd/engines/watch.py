@@ -20,6 +20,7 @@ import torch
 from fedsgd.engines.objects import Members, differences, is_value, members, refill
 from fedsgd.engines.primitives import SharedTable, Table
 from fedsgd.engines.refusal import Untraceable, is_library
+from fedsgd.engines.scalars import STAND_INS, original
 
 MAX_OBJECTS = 200_000
 # What these return comes from outside the program, so no snapshot could show it changing.
@@ -43,7 +44,7 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 def _subset(namespace: Any, names: frozenset[str] | None) -> Members:
     return {
-        name: value
+        name: original(value)
         for name, value in vars(namespace).items()
         if (name in names if names is not None else callable(value) or not name.startswith(("__", "_abc_")))
     }
@@ -54,6 +55,7 @@ class Watch:
 
     def __init__(self, roots: dict[str, Any], ignored: tuple[type, ...] = ()) -> None:
         self._ignored = (Unwatched, Table, SharedTable, *ignored)
+        self.math_imports: list[tuple[Any, str]] = []
         self._seen: dict[int, Any] = {}
         self._records: list[tuple[str, Callable[[], Members], Callable[[Members], None], Members]] = []
         generators = {
@@ -140,6 +142,13 @@ class Watch:
                     delattr(namespace, name)
 
         contents = _subset(namespace, names)
+        functions = {
+            name: value for name, value in contents.items() if isinstance(value, types.BuiltinFunctionType)
+        }
+        if not isinstance(namespace, type):
+            self.math_imports += [
+                (namespace, name) for name, value in functions.items() if value in STAND_INS
+            ]
         self._records.append((label, partial(_subset, namespace, names), put_back, contents))
         return contents
 

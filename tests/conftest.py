@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=25
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    """No kernels from elsewhere, and no fight over cores between test processes."""
+    os.environ["FEDSGD_CACHE"] = str(tmp_path_factory.mktemp("kernels"))
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def libsvm():
+    if not (SHARED_DATA / "libsvm").is_dir():
+        pytest.skip("the real data sets are not beside this checkout")
+    return SHARED_DATA / "libsvm"

@@ -1,0 +1,183 @@
+"""Code with Python-side state is either fused and right, or run eagerly with the reason given."""
+
+import pytest
+import torch
+import user_rules as rules
+from helpers import assert_same_weights, train
+from lightning import Callback
+from torch import nn
+
+import fedsgd
+from fedsgd.cooperation import SCAFFOLD, Alone, Centralized, DIGing, Federated, TokenWalk
+from fedsgd.datamodules import SyntheticLinear
+from fedsgd.models import LinearRegression
+from fedsgd.optim import GradientDescent
+from fedsgd.samplers import Sampler
+
+LIFTED = [
+    *(
+        rules.AttributeCounter,
+        rules.HandWrittenAdam,
+        rules.ReplacesData,
+        rules.WritesItsOwnRate,
+        rules.Clipped,
+    ),
+    *(rules.NumPyScalars, rules.ImportedSqrt, rules.ShortMemory, rules.Anchored, rules.Lookahead),
+    *(rules.ClosureCounter, rules.ReadsGlobals),
+]
+STEPS_DOWN = {
+    rules.PythonRandom: "the generator of `random`",
+    rules.RareRandom: "the generator of `numpy.random`",
+    rules.OwnGenerator: "keeps changing in form, at /optimizer/generator",
+    rules.TorchNoise: "torch's own generators (randn_like) (user_rules.py:",
+    rules.GlobalCounter: "the global CALLS",
+    rules.GlobalToggle: "the global SETTINGS.flip",
+    rules.GlobalTensor: "outside the step's state (user_rules.py:",
+    rules.GlobalIterator: "the global TICKS",
+    rules.ClassCounter: "ClassCounter.calls",
+    rules.ReadsTheClock: "time.time",
+    rules.GrowingHistory: "history",
+    rules.ThroughNumPy: "out of PyTorch (numpy) (user_rules.py:",
+    rules.SwallowsErrors: "plain Python number",
+    rules.AliasesItsParameter: "share memory",
+}
+
+
+def both(make=dict, **settings):
+    """With the automatic engine and with the eager one, each from the same Python state."""
+    results = []
+    for engine in ("auto", "eager"):
+        rules.reset()
+        results.append(train(engine=engine, **{"steps": 120, **settings, **make()}))
+    assert_same_weights(*results)
+    return results[0].summary["engine"], " ".join(results[0].summary["notes"])
+
+
+@pytest.mark.parametrize("cooperation", [Alone(), Federated(3, 0.6)], ids=["alone", "federated"])
+@pytest.mark.parametrize("rule", LIFTED)
+def test_state_is_lifted_into_the_kernel(rule, cooperation):
+    engine, notes = both(optimizer=rule, cooperation=cooperation, steps=60)
+    assert engine == "fused", notes
+
+
+@pytest.mark.parametrize("rule", [rules.LateBranch, rules.LateSwitch])
+def test_a_branch_first_taken_at_step_1000_is_taken(rule):
+    engine, notes = both(optimizer=rule, cooperation=TokenWalk(), steps=1100)
+    assert engine == "fused", notes
+
+
+@pytest.mark.parametrize("rule", STEPS_DOWN)
+def test_other_state_steps_down_with_the_reason(rule):
+    engine, notes = both(optimizer=rule, cooperation=TokenWalk())
+    assert engine == "eager"
+    assert STEPS_DOWN[rule] in notes
+
+
+def test_asking_for_fused_gives_an_error_instead():
+    with pytest.raises(fedsgd.SettingError, match=r"fused engine cannot run this step.*random"):
+        train(optimizer=rules.PythonRandom, engine="fused")
+
+
+@pytest.mark.parametrize("cooperation", [Alone, Centralized, Federated, SCAFFOLD, TokenWalk, DIGing])
+def test_a_ten_line_rule_is_fused_under_every_cooperation(cooperation):
+    assert both(optimizer=rules.SignMomentum, cooperation=cooperation(), steps=20)[0] == "fused"
+
+
+def test_a_global_changed_between_trainings_is_seen():
+    rules.reset()
+    rules.RATE = 0.06
+    assert_same_weights(train(optimizer=rules.ReadsGlobals), train(optimizer=GradientDescent(lr=0.04)))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda experiment: setattr(rules, "RATE", 0.05),
+        lambda experiment: rules.SETTINGS.update(rate=0.05),
+        lambda experiment: rules.TOTAL.data.fill_(0.03),
+        lambda experiment: setattr(experiment.model, "l2", 0.5),
+    ],
+)
+def test_a_change_made_by_a_callback_is_followed(change):
+    class AfterFirstStep(Callback):
+        def on_train_batch_end(self, trainer, experiment, *_):
+            if experiment.step == 1:
+                change(experiment)
+
+    assert both(optimizer=rules.ReadsGlobals, callbacks=[AfterFirstStep()], steps=30)[0] == "fused"
+
+
+class Huber(LinearRegression):
+    def loss(self, output, target):
+        errors = [
+            (o - t) ** 2 / 2 if (o - t).abs() < 1 else (o - t).abs() - 0.5
+            for o, t in zip(output, target, strict=True)
+        ]
+        return sum(errors) / len(errors)
+
+
+def test_a_loss_with_python_branches_is_fused():
+    assert both(model=Huber(), metrics=["risk", "msd"])[0] == "fused"
+
+
+def test_a_model_that_counts_its_calls_steps_down():
+    class Annealed(LinearRegression):
+        calls = 0
+
+        def forward(self, features):
+            self.calls += 1
+            return super().forward(features) * (1 if self.calls < 100 else 0.5)
+
+    engine, notes = both(model=Annealed())
+    assert engine == "eager"
+    assert "model.calls" in notes
+
+
+def test_dropout_steps_down_and_repeats_with_the_seed():
+    model = nn.Sequential(nn.Dropout(0.3), nn.Linear(3, 1), nn.Flatten(0)).double()
+    assert (
+        both(model=model, loss=nn.MSELoss(), optimizer=GradientDescent(lr=0.02), runs=2, steps=30)[0]
+        == "eager"
+    )
+
+
+def test_a_users_sampler_is_fused_with_tensor_state_and_not_with_python_state():
+    class Drifting(Sampler):
+        def start(self, rows, draw):
+            return draw.integers(rows)
+
+        def advance(self, state, rows, draw):
+            return (state + draw.integers(3) - 1) % rows, state.view(1)
+
+    class Counting(Sampler):
+        position = 0
+
+        def advance(self, state, rows, draw):
+            self.position += 1
+            return state, torch.tensor([self.position]) % rows
+
+    assert both(sampler=Drifting())[0] == "fused"
+    assert "sampler.position" in both(lambda: {"sampler": Counting()})[1]
+
+
+def test_an_integer_that_outgrows_64_bits_stops_the_kernel():
+    class Doubling(rules.Rule):
+        def update(self, param, grad, state, group):
+            self.t = 2 * self.t + 1
+            param -= (self.t % 7) * 0.001 * grad
+
+    with pytest.raises(fedsgd.FedSGDError, match="outgrew 64 bits"):
+        train(optimizer=Doubling, steps=100)
+
+
+def test_adam_counts_past_the_end_of_float32():
+    experiment = fedsgd.Experiment(
+        LinearRegression(bias=False), optimizer=torch.optim.Adam, steps=2**24 + 5, metrics=[]
+    )
+    simulation = experiment.prepare(SyntheticLinear(1, rows=2))
+    while not simulation.is_done:
+        simulation.advance()
+    counts = [
+        values for column, values in simulation.engine.memory.items() if column.name.endswith("params.0/step")
+    ]
+    assert [count.item() for count in counts] == [2**24 + 5]
