@@ -116,17 +116,20 @@ class Risk:
         """Up to `count` row numbers, evenly spaced."""
         return torch.linspace(0, self.rows - 1, min(count, self.rows), dtype=torch.float64).long()
 
-    def mean(self, w: Tensor, per_row: Callable[[Any, Tensor], Tensor]) -> Tensor:
-        """The weighted mean of `per_row(output, targets)`, which gives one value for each row."""
-        values = per_row(self.model.output(w, self.features), self.targets)
+    def output(self, w: Tensor) -> Any:
+        return self.model.output(w, self.features)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The weighted mean of one value for each row."""
         return values.mean() if self.weights is None else values @ self.weights
 
-    def mean_loss(self, w: Tensor) -> Tensor:
+    def loss_of(self, output: Any) -> Tensor:
         if self.weights is None:
-            return self.model.loss(self.model.output(w, self.features), self.targets)
-        return self.mean(
-            w, lambda output, targets: over_rows(self.model.loss, output[:, None], targets[:, None])
-        )
+            return self.model.loss(output, self.targets)
+        return self.mean(over_rows(self.model.loss, output[:, None], self.targets[:, None]))
+
+    def mean_loss(self, w: Tensor) -> Tensor:
+        return self.loss_of(self.output(w))
 
     def penalty(self, w: Tensor) -> Tensor:
         return self.model.l2 / 2 * w.square().sum(-1)

@@ -38,7 +38,9 @@ def run(flags):
 
 
 def curves(folder):
-    return pd.read_csv(Path(folder) / "curves.csv", float_precision="round_trip")
+    return pd.DataFrame(
+        np.genfromtxt(Path(folder) / "curves.csv", delimiter=",", names=True, ndmin=1)
+    ).astype({"step": int})
 
 
 def test_the_demonstration_writes_a_whole_run():
@@ -51,7 +53,7 @@ def test_the_demonstration_writes_a_whole_run():
     assert "Warning" not in done.stderr
 
     summary, table = json.loads((folder / "summary.json").read_text()), curves(folder)
-    assert (summary["format"], summary["engine"], summary["updates"]) == (1, "fused", 2000 * 20 * 5 * 5)
+    assert (summary["format"], summary["engine"], summary["updates"]) == (1, "fused", 10_000 * 20 * 5 * 5)
     assert set(summary["seconds"]) == {"setup", "compile", "train"}
     assert (
         summary["final"]["risk"]
@@ -62,14 +64,14 @@ def test_the_demonstration_writes_a_whole_run():
     assert list(table.columns[:5]) == ["step", "risk", "risk_stderr", "excess_risk", "excess_risk_stderr"]
 
     events = EventAccumulator(str(folder)).Reload().Scalars("msd")
-    assert [event.step for event in events] == table["step"].tolist() == list(range(0, 2001, 20))
+    assert [event.step for event in events] == table["step"].tolist() == list(range(0, 10_001, 100))
     np.testing.assert_allclose([event.value for event in events], table["msd"], rtol=1e-6)
     assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG")
 
     model = LogisticRegression(features=30)
     model.load_state_dict(torch.load(folder / "model.pt", weights_only=True))
     state = torch.load(folder / "checkpoint.ckpt", weights_only=True)["fedsgd"]
-    assert (state["format"], state["step"]) == (1, 2000)
+    assert (state["format"], state["step"]) == (1, 10_000)
     assert torch.equal(state["weights"][0, 0, :30], model.weight)
 
 

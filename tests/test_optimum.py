@@ -30,7 +30,7 @@ def solved(model, targets=Y, features=H, **settings):
 @pytest.mark.parametrize("matrix_work", [0, 1e9], ids=["conjugate gradients", "matrix"])
 @pytest.mark.parametrize(("model", "targets"), [(LogisticRegression, SIGNS), (SoftmaxRegression, CLASSES)])
 def test_classifiers_match_scikit_learn(model, targets, matrix_work, monkeypatch):
-    monkeypatch.setattr(optimum, "_SMOOTH_MATRIX_WORK", matrix_work)
+    monkeypatch.setattr(optimum, "_MATRIX_WORK", matrix_work)
     fit = linear_model.LogisticRegression(
         C=1 / (0.01 * 120), fit_intercept=False, solver="newton-cg", tol=1e-13
     ).fit(H, targets)
@@ -119,7 +119,7 @@ class Pinball(LinearRegression):
 def test_without_a_unique_optimum_there_is_no_msd_and_the_run_says_why(
     settings, has_excess, reason, matrix_work, monkeypatch
 ):
-    monkeypatch.setattr(optimum, "_SMOOTH_MATRIX_WORK", matrix_work)
+    monkeypatch.setattr(optimum, "_MATRIX_WORK", matrix_work)
     result = solved(**settings)
     assert "msd" not in result.curves
     assert ("excess_risk" in result.curves) == has_excess

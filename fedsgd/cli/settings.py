@@ -25,7 +25,7 @@ DEMONSTRATION: Settings = {
     "cooperation": "Federated",
     "cooperation.local_steps": 5,
     "cooperation.participation": 0.5,
-    "steps": 2000,
+    "steps": 10_000,
     "runs": 20,
 }
 

@@ -5,19 +5,19 @@ are solved by Newton's method. Kinks and constraints get logarithmic barriers, w
 sharpened until they no longer matter. Whatever cannot be verified is reported as unknown.
 """
 
+import math
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from fedsgd.objective import Risk
-from fedsgd.optim import Constraint
-from fedsgd.theory.newton import Curvature, Function, Newton, OutOfBudget
+from fedsgd.objective import Risk, over_rows
+from fedsgd.optim import Ball, Constraint
+from fedsgd.theory.newton import Curvature, Newton, OutOfBudget
 
-MATRIX_UP_TO = 1000  # Weights, for problems with kinks or active constraints.
-_SMOOTH_MATRIX_WORK = 1e9  # Rows × weights², up to which a Hessian beats conjugate gradients.
-_BARRIER_MATRIX_WORK = 2e10
+MATRIX_UP_TO = 1000  # Weights. Past this the Hessian is never formed, which a loss with kinks needs.
+_MATRIX_WORK = 2e10  # Rows × weights², for a Hessian from a design matrix.
+_AUTOGRAD_PENALTY = 100  # How much dearer one from autograd is.
 _PRODUCT_WORK = 2e10  # Rows × weights × Hessian-vector products, in one solve.
 
 
@@ -61,10 +61,24 @@ def _has_pieces(risk: Risk) -> bool:
     pieces, sample = getattr(risk.model.module, "pieces", None), risk.on_rows(risk.spread_rows(64))
     return pieces is not None and all(
         torch.isclose(
-            sample.mean(w, lambda *batch: torch.maximum(*pieces(*batch))), sample.mean_loss(w), rtol=1e-10
+            sample.mean(torch.maximum(*pieces(output, sample.targets))), sample.loss_of(output), rtol=1e-10
         )
-        for w in probes(risk, 4)
+        for output in map(sample.output, probes(risk, 4))
     )
+
+
+@torch.no_grad()
+def _design_matrix(risk: Risk) -> Tensor | None:
+    """X, if the model gives each row one score of the form Xw + c."""
+    size = risk.model.size
+    origin = risk.output(torch.zeros(size, dtype=torch.float64))
+    if not isinstance(origin, Tensor) or origin.numel() != risk.rows:
+        return None
+    design = (over_rows(risk.output, torch.eye(size, dtype=torch.float64)) - origin).reshape(size, -1).T
+    is_affine = all(
+        torch.allclose(design @ w, (risk.output(w) - origin).flatten(), atol=1e-9) for w in probes(risk, 3)
+    )
+    return design if is_affine else None
 
 
 def _soft_maximum(first: Tensor, second: Tensor, width: float) -> Tensor:
@@ -79,67 +93,76 @@ class _Solver:
         self.kinked = _has_pieces(risk)
         self.start = torch.zeros(self.size, dtype=torch.float64)
         self.scale = max(abs(risk(self.start).item()), 1e-300)
+        work = risk.rows * self.size**2 if self.size <= MATRIX_UP_TO else math.inf
+        self.design = _design_matrix(risk) if work <= _MATRIX_WORK else None
+        self.forms_matrix = self.design is not None or work * _AUTOGRAD_PENALTY <= _MATRIX_WORK
 
-    def _hessian(self, point: Curvature, w: Tensor) -> Tensor:
-        rows = torch.eye(self.size, dtype=w.dtype).split(max(1, 2**20 // self.risk.rows))
-        return torch.cat([point.times(chunk) for chunk in rows])
-
-    def _newton(self, matrix_work: float) -> Newton:
-        work = self.risk.rows * self.size
-        as_matrix = work * self.size <= matrix_work and self.size <= MATRIX_UP_TO
-        return Newton(self._hessian if as_matrix else None, budget=min(20_000, int(_PRODUCT_WORK / work)))
-
-    def _with_barriers(self, constraint: Constraint | None, width: float, w: Tensor) -> Tensor:
+    def _newton(self, constraint: Constraint | None = None, width: float = 0.0) -> Newton:
+        """For the risk with barriers of this width on its kinks and on the constraint."""
         risk = self.risk
-        if self.kinked:
-            pieces = risk.model.module.pieces
-            value = risk.mean(w, lambda *batch: _soft_maximum(*pieces(*batch), width)) + risk.penalty(w)  # type: ignore[operator, call-arg]
-        else:
-            value = risk(w)
-        return value - width * constraint.slack(w).log().mean() if constraint else value
 
-    def _follow_barriers(self, constraint: Constraint | None) -> tuple[Tensor, Function]:
-        newton = self._newton(_BARRIER_MATRIX_WORK)
-        if newton.hessian is None:
+        def of_output(output: Tensor) -> Tensor:
+            if not self.kinked:
+                return risk.loss_of(output)
+            first, second = risk.model.module.pieces(output, risk.targets)  # type: ignore[operator]
+            return risk.mean(_soft_maximum(first, second, width))
+
+        def of_weights(w: Tensor) -> Tensor:
+            return risk.penalty(w) - (width * constraint.slack(w).log().mean() if constraint else 0)
+
+        def hessian(point: Curvature) -> Tensor:
+            if self.design is None:
+                return point.matrix(at_once=max(1, 2**20 // risk.rows))
+            output = risk.output(point.w).detach()
+            # Each row's loss depends on its own score alone, so their Hessian is diagonal.
+            bends = Curvature(of_output, output).times(torch.ones_like(output)).flatten()
+            return self.design.T * bends @ self.design + Curvature(of_weights, point.w).matrix(self.size)
+
+        return Newton(
+            lambda w: of_output(risk.output(w)) + of_weights(w),
+            hessian if self.forms_matrix else None,
+            definite=bool(risk.model.l2 or constraint),
+            budget=min(20_000, int(_PRODUCT_WORK / (risk.rows * self.size * (10 if width else 1)))),
+        )
+
+    def _with_barriers(self, constraint: Constraint | None) -> tuple[Tensor, str]:
+        if self.kinked and not self.forms_matrix:
             raise OutOfBudget
-        w = self.start + (constraint.centre() if constraint else 0)
+        w = previous = self.start + (constraint.centre() if constraint else 0)
         for exponent in range(1, 13):
             width = self.scale * 10.0**-exponent
-            function = partial(self._with_barriers, constraint, width)
-            w, _ = newton.minimise(function, w, accuracy=width / 100)
-        return w, function
+            newton = self._newton(constraint, width)
+            # The minimiser moves about in proportion to the width, which predicts the next one.
+            guess = w + (w - previous) / 10
+            previous, (w, _) = (
+                w,
+                newton.minimise(guess if newton.function(guess) < newton.function(w) else w, width / 100),
+            )
+        # A ball is strictly convex, so where the risk presses against it there is one minimiser.
+        presses = isinstance(constraint, Ball) and width / constraint.slack(w).item() > 1e-7 * self.scale
+        return w, "" if self.risk.model.l2 or presses else "the least risk may be reached by many weights"
 
-    def _is_flat_somewhere(self, newton: Newton, w: Tensor) -> bool:
-        point, direction = Curvature(self.risk, w), probes(self.risk, 1)[0]
-        recovered = newton.solve(point, w, point.times(direction), 1e-11)
-        return bool((recovered - direction).norm() > 1e-4 * direction.norm())
-
-    def unconstrained(self) -> tuple[Tensor, str]:
-        """A minimiser, and the reason if it is not the only one."""
-        if self.kinked:
-            reason = "" if self.risk.model.l2 else "a loss with kinks and no penalty may have many minimisers"
-            return self._follow_barriers(None)[0], reason
-        newton = self._newton(_SMOOTH_MATRIX_WORK)
-        initial = Curvature(self.risk, self.start).gradient.norm()
-        w, last_step = newton.minimise(self.risk, self.start, accuracy=1e-16 * self.scale)
-        if Curvature(self.risk, w).gradient.norm() > 1e-7 * initial + 1e-13 * self.scale:
+    def _smooth(self) -> tuple[Tensor, str]:
+        newton, initial = self._newton(), Curvature(self.risk, self.start).gradient.norm()
+        w, last_step = newton.minimise(self.start, accuracy=1e-16 * self.scale)
+        point = Curvature(self.risk, w)
+        if point.gradient.norm() > 1e-7 * initial + 1e-13 * self.scale:
             raise OutOfBudget
         if self.risk.model.l2:
             return w, ""
         if last_step.norm() > 1e-3 * w.norm() + 1e-9:
             return w, "the risk falls for ever as the weights grow, as it does when classes can be separated"
-        return w, "many weights give the same least risk" if self._is_flat_somewhere(newton, w) else ""
+        direction = probes(self.risk, 1)[0]
+        is_flat = (
+            newton.solve(point, point.times(direction), 1e-11) - direction
+        ).norm() > 1e-4 * direction.norm()
+        return w, "many weights give the same least risk" if is_flat else ""
 
     def solve(self, constraint: Constraint | None) -> Optimum:
-        w, reason = self.unconstrained()
+        w, reason = self._with_barriers(constraint) if self.kinked else self._smooth()
         if constraint and not (constraint.slack(w) > 0).all():
-            free_risk = self.risk(w).item()
-            w, _ = self._follow_barriers(constraint)
-            # A ball is strictly convex, so where it raises the least risk it leaves one minimiser.
-            if len(constraint.slack(w)) == 1 and self.risk(w).item() > free_risk + 1e-9 * self.scale:
-                reason = ""
-            elif reason:
-                reason = "the minimiser within the constraint may not be unique"
+            w, doubt = self._with_barriers(constraint)
+            reason = reason and doubt
         hint = "; a positive model.l2 gives one minimiser" if reason else ""
         return Optimum(self.risk(w).item(), None if reason else w, reason + hint)
 

@@ -95,7 +95,10 @@ class Accuracy(CurveMetric):
         self.risk, self.rows, self._predict = risk, risk.rows, predict
 
     def measure(self, weights: Tensor) -> Tensor:
-        def is_right(output: Tensor, targets: Tensor) -> Tensor:
-            return (self._predict(output).reshape(targets.shape) == targets).to(output.dtype)
+        def share_right(w: Tensor) -> Tensor:
+            targets = self.risk.targets
+            return self.risk.mean(
+                (self._predict(self.risk.output(w)).reshape(targets.shape) == targets).to(w.dtype)
+            )
 
-        return self.risk.for_each(lambda w: self.risk.mean(w, is_right), weights)
+        return self.risk.for_each(share_right, weights)
