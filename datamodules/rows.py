@@ -60,7 +60,7 @@ class LibSVM(RowData):
         parsed = {prefix: _parse(f"data.{prefix}path", path) for prefix, path in paths.items()}
         width = max(rows.shape[1] for rows, _ in parsed.values())
         first = 0 if any((rows.indices == 0).any() for rows, _ in parsed.values()) else 1
-        arrays = {}
+        arrays: dict[str, Any] = {}
         for prefix, (rows, labels) in parsed.items():
             rows.resize(len(labels), width)
             advice = "Use fewer rows or features: sparse data is not kept sparse."

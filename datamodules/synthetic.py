@@ -46,7 +46,7 @@ class _Synthetic(AgentData):
             raise SettingError(
                 f"data.features, data.covariance and data.truth imply different widths: {widths}"
             )
-        return widths.pop() if widths else 10
+        return next(iter(widths), None) or 10
 
     def _colouring(self) -> Callable[[Tensor], Tensor]:
         """A map from white noise to noise with the given covariance."""

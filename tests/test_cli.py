@@ -87,7 +87,8 @@ def test_the_saved_config_repeats_the_run_from_anywhere(monkeypatch):
         "--sampler Bernoulli --sampler.p 0.5 --sampler.source Markov --sampler.source.transition chain.txt"
     )
     run(
-        f"{SMALL} {stacked} --data.agents 3 --cooperation TokenWalk --scheduler StepLR --scheduler.step_size 9 --runs 3 --out a"
+        f"{SMALL} {stacked} --data.agents 3 --cooperation TokenWalk "
+        "--scheduler StepLR --scheduler.step_size 9 --runs 3 --out a"
     )
     assert yaml.safe_load(Path("a/config.yaml").read_text())["optimizer.lr"] > 0
     monkeypatch.chdir("a")
@@ -158,7 +159,8 @@ def test_a_users_own_file_gives_a_model_and_an_optimizer():
     )
     for out in "ab":
         run(
-            f"--model my_net.Net --model.width 9 --optimizer my_rules.SignMomentum --optimizer.beta 0.5 --steps 50 --runs 1 --out {out}"
+            f"--model my_net.Net --model.width 9 --optimizer my_rules.SignMomentum "
+            f"--optimizer.beta 0.5 --steps 50 --runs 1 --out {out}"
         )
     summary = json.loads(Path("a/summary.json").read_text())
     assert summary["engine"] == "fused"
@@ -251,7 +253,8 @@ def test_an_installed_wheel_runs_beside_a_users_own_models_file(tmp_path):
         "from fedsgd.models import LinearRegression\nclass Mine(LinearRegression): pass\n"
     )
     Path("datamodules.py").write_text("raise RuntimeError('this must not be imported')\n")
-    code = f"import sys; sys.path.insert(1, {str(site)!r}); import fedsgd.cli.main as m; m.main(); print(sys.modules['fedsgd.models'].__file__)"
+    code = f"import sys; sys.path.insert(1, {str(site)!r}); import fedsgd.cli.main as m; "
+    code += "m.main(); print(sys.modules['fedsgd.models'].__file__)"
     flags = ["train", *SMALL.split(), "--model", "models.Mine"]
     done = subprocess.run([sys.executable, "-c", code, *flags], capture_output=True, text=True, check=True)
     assert done.stdout.splitlines()[-1] == str(site / "fedsgd" / "models" / "__init__.py")

@@ -38,9 +38,15 @@ def test_libsvm_files_as_people_save_them(tmp_path, name, contents):
 
 @pytest.mark.parametrize(
     ("contents", "message"),
-    [(b"", "holds no line"), (b"a,b\n1,2\n", "not a LIBSVM file"), (b"1 1:nan\n", "missing or infinite"), (CLEAN.encode("utf-16"), "UTF-8"), (b"1 2000000000:1\n" * 99, "GB")],
+    [
+        (b"", "holds no line"),
+        (b"a,b\n1,2\n", "not a LIBSVM file"),
+        (b"1 1:nan\n", "missing or infinite"),
+        (CLEAN.encode("utf-16"), "UTF-8"),
+        (b"1 2000000000:1\n" * 99, "GB"),
+    ],
     ids=["empty", "csv", "nan", "utf-16", "huge"],
-)  # fmt: skip
+)
 def test_bad_libsvm_files_are_refused(tmp_path, contents, message):
     (tmp_path / "file").write_bytes(contents)
     with pytest.raises(SettingError, match=message):

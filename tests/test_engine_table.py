@@ -16,7 +16,8 @@ from fedsgd.engines.fused import FusedEngine
 from fedsgd.models import LinearRegression, LinearSVM, LogisticRegression, RobustRegression, SoftmaxRegression
 from fedsgd.optim import GradientDescent, ProjectedSubgradient
 from fedsgd.samplers import MLMC, Bernoulli, FullBatch, Markov, MiniBatch, Sequential
-from fedsgd.training.simulation import Recipe, Simulation
+from fedsgd.training.recipe import Recipe
+from fedsgd.training.simulation import Simulation
 
 
 class Network(nn.Module):

@@ -43,56 +43,212 @@ def gradient(function):
 # Each takes two real matrices of one shape.
 CASES = {
     "functions": lambda x, y: [getattr(torch, name)(x) for name in FUNCTIONS],
-    "arithmetic": lambda x, y: (x + y, x.sub(y, alpha=3), 2 - x, x * y, x / y, -x, x.abs(), x.atan2(y), x.add(2, alpha=3)),
-    "powers": lambda x, y: [x.abs() ** y, 2**x, x.rsqrt(), x.reciprocal(), *(x**p for p in (0, 1, 2, 3, 0.5, -0.5, -2, 1.7))],
-    "rounding": lambda x, y: (x.floor(), x.ceil(), x.trunc(), x.round(), x.sign(), x.sgn(), whole(x).floor(), x.frac()),
-    "division": lambda x, y: (x % y, x.fmod(y), x // y, x.div(y, rounding_mode="floor"), x.div(y, rounding_mode="trunc")),
-    "integers": lambda x, y: (whole(x) // (2 * whole(y) + 1), whole(x) % -3, whole(x).fmod(3), whole(x) / 2, whole(x).abs() ** 2),
-    "bits": lambda x, y: (
-        *(whole(x) & whole(y), whole(x) | 5, whole(x) ^ whole(y), ~whole(x), whole(x) << 3, whole(x) >> whole(y).abs()),
-        *(whole(x).bitwise_left_shift(2), whole(x).bitwise_right_shift(70)),
+    "arithmetic": lambda x, y: (
+        x + y,
+        x.sub(y, alpha=3),
+        2 - x,
+        x * y,
+        x / y,
+        -x,
+        x.abs(),
+        x.atan2(y),
+        x.add(2, alpha=3),
     ),
-    "comparisons": lambda x, y: (x < y, x <= 0, x > y[0], x >= y, whole(x) == whole(y), whole(x) != 0, whole(x) < 0.5),
+    "powers": lambda x, y: [
+        x.abs() ** y,
+        2**x,
+        x.rsqrt(),
+        x.reciprocal(),
+        *(x**p for p in (0, 1, 2, 3, 0.5, -0.5, -2, 1.7)),
+    ],
+    "rounding": lambda x, y: (
+        x.floor(),
+        x.ceil(),
+        x.trunc(),
+        x.round(),
+        x.sign(),
+        x.sgn(),
+        whole(x).floor(),
+        x.frac(),
+    ),
+    "division": lambda x, y: (
+        x % y,
+        x.fmod(y),
+        x // y,
+        x.div(y, rounding_mode="floor"),
+        x.div(y, rounding_mode="trunc"),
+    ),
+    "integers": lambda x, y: (
+        whole(x) // (2 * whole(y) + 1),
+        whole(x) % -3,
+        whole(x).fmod(3),
+        whole(x) / 2,
+        whole(x).abs() ** 2,
+    ),
+    "bits": lambda x, y: (
+        whole(x) & whole(y),
+        whole(x) | 5,
+        whole(x) ^ whole(y),
+        ~whole(x),
+        whole(x) << 3,
+        whole(x) >> whole(y).abs(),
+        whole(x).bitwise_left_shift(2),
+        whole(x).bitwise_right_shift(70),
+    ),
+    "comparisons": lambda x, y: (
+        x < y,
+        x <= 0,
+        x > y[0],
+        x >= y,
+        whole(x) == whole(y),
+        whole(x) != 0,
+        whole(x) < 0.5,
+    ),
     "logic": lambda x, y: (
-        *((x > 0).logical_and(y), x.logical_or(y > 0), (x > 0).logical_xor(y > 0), whole(x).logical_not(), ~(x > 0)),
-        *((x > 0).any(0), (x > -1).all(), (x > 0) + (y > 0), x.log().isnan(), x.log().isfinite(), (x > 0).sum(1)),
+        (x > 0).logical_and(y),
+        x.logical_or(y > 0),
+        (x > 0).logical_xor(y > 0),
+        whole(x).logical_not(),
+        ~(x > 0),
+        (x > 0).any(0),
+        (x > -1).all(),
+        (x > 0) + (y > 0),
+        x.log().isnan(),
+        x.log().isfinite(),
+        (x > 0).sum(1),
     ),
     "selection": lambda x, y: (
-        *(torch.where(x > 0, x, y[0]), x.maximum(y), x.log().minimum(y), y.maximum(x.log()), x.clamp(-0.5, 0.5), x.clamp(min=y)),
-        *(x.clamp_min(0), x.clamp_max(0), x.relu(), x.masked_fill(y > 0, 3), x.lerp(y, 0.3), x.lerp(y, 0.9), x.log().nan_to_num()),
+        torch.where(x > 0, x, y[0]),
+        x.maximum(y),
+        x.log().minimum(y),
+        y.maximum(x.log()),
+        x.clamp(-0.5, 0.5),
+        x.clamp(min=y),
+        x.clamp_min(0),
+        x.clamp_max(0),
+        x.relu(),
+        x.masked_fill(y > 0, 3),
+        x.lerp(y, 0.3),
+        x.lerp(y, 0.9),
+        x.log().nan_to_num(),
     ),
-    "conversion": lambda x, y: (x.float(), x.int(), whole(x).bool(), x.float() + y, whole(x) * 0.5, x.float() * y[0, 0].double()),
-    "reductions": lambda x, y: (x.sum(), x.sum(0), x.mean(1, keepdim=True), x.mean(), x.tanh().prod(1), x.amax(0), x.amin(), x.max()),
-    "places": lambda x, y: (*x.max(1), *whole(x).min(0, keepdim=True), x.argmax(), x.argmin(1), x.log().argmax(0)),
-    "norms": lambda x, y: [x.norm(), x.var(0, correction=0), x.std(correction=0), *(x.norm(p, dim=1) for p in (0, 1, 3, math.inf))],
+    "conversion": lambda x, y: (
+        x.float(),
+        x.int(),
+        whole(x).bool(),
+        x.float() + y,
+        whole(x) * 0.5,
+        x.float() * y[0, 0].double(),
+    ),
+    "reductions": lambda x, y: (
+        x.sum(),
+        x.sum(0),
+        x.mean(1, keepdim=True),
+        x.mean(),
+        x.tanh().prod(1),
+        x.amax(0),
+        x.amin(),
+        x.max(),
+    ),
+    "places": lambda x, y: (
+        *x.max(1),
+        *whole(x).min(0, keepdim=True),
+        x.argmax(),
+        x.argmin(1),
+        x.log().argmax(0),
+    ),
+    "norms": lambda x, y: [
+        x.norm(),
+        x.var(0, correction=0),
+        x.std(correction=0),
+        *(x.norm(p, dim=1) for p in (0, 1, 3, math.inf)),
+    ],
     "products": lambda x, y: (
-        *(x @ y.t(), x.t() @ y, x @ y[0], x[:, 0] @ y, x[0] @ y[0], torch.stack([x, y]) @ torch.stack([y.t(), x.t()])),
-        *(F.linear(x, y, y[:, 0]), torch.addmv(x[:, 0], x, y[0], beta=2, alpha=3), torch.outer(x[0], y[:, 0])),
+        x @ y.t(),
+        x.t() @ y,
+        x @ y[0],
+        x[:, 0] @ y,
+        x[0] @ y[0],
+        torch.stack([x, y]) @ torch.stack([y.t(), x.t()]),
+        F.linear(x, y, y[:, 0]),
+        torch.addmv(x[:, 0], x, y[0], beta=2, alpha=3),
+        torch.outer(x[0], y[:, 0]),
         torch.einsum("ij,kj->ki", x, y),
     ),
-    "views": lambda x, y: ((x * y).t().flatten(), (x + 1).flatten()[1::3].sum() if x.numel() > 1 else x, x.diagonal(), x.flip(0, 1)),
-    "joining": lambda x, y: (torch.cat([x, y.exp()], 1), torch.stack([x, y], -1), x.repeat(2, 1), F.pad(x, (1, 2)), x.roll(1, 1)),
+    "views": lambda x, y: (
+        (x * y).t().flatten(),
+        (x + 1).flatten()[1::3].sum() if x.numel() > 1 else x,
+        x.diagonal(),
+        x.flip(0, 1),
+    ),
+    "joining": lambda x, y: (
+        torch.cat([x, y.exp()], 1),
+        torch.stack([x, y], -1),
+        x.repeat(2, 1),
+        F.pad(x, (1, 2)),
+        x.roll(1, 1),
+    ),
     "indexing": lambda x, y: (
-        *(x[y.argmax(0)], x[:, y.argmax(1)], x[y.argmax(0), y.argmin(0) % x.shape[1]], x[y[:, 0].argmax()], x[-1 - y.argmax(0)]),
-        *(x.t()[y.argmax(1)], x.index_select(1, y.argmax(1)), x.gather(1, y.argmax(1, keepdim=True)), F.embedding(y.argmax(0), x)),
-        *(torch.stack([x, y], 1)[y.argmax(0), :, y.argmin(0) % x.shape[1]], F.one_hot(x.argmax(1), x.shape[1])),
+        x[y.argmax(0)],
+        x[:, y.argmax(1)],
+        x[y.argmax(0), y.argmin(0) % x.shape[1]],
+        x[y[:, 0].argmax()],
+        x[-1 - y.argmax(0)],
+        x.t()[y.argmax(1)],
+        x.index_select(1, y.argmax(1)),
+        x.gather(1, y.argmax(1, keepdim=True)),
+        F.embedding(y.argmax(0), x),
+        torch.stack([x, y], 1)[y.argmax(0), :, y.argmin(0) % x.shape[1]],
+        F.one_hot(x.argmax(1), x.shape[1]),
     ),
     "scattering": lambda x, y: (
-        *(x.scatter(1, y.argmax(1, keepdim=True), 2.0), x.scatter_add(0, (y > 0).long() % len(x), y), x.index_add(0, y.argmax(1) % len(x), y)),
-        *(x.index_put((y.argmax(0),), y[0], accumulate=True), x.slice_scatter(y[:, :1], 1, -1), aten._index_put_impl_(x.clone(), [y.argmax(0)], y[0])),
+        x.scatter(1, y.argmax(1, keepdim=True), 2.0),
+        x.scatter_add(0, (y > 0).long() % len(x), y),
+        x.index_add(0, y.argmax(1) % len(x), y),
+        x.index_put((y.argmax(0),), y[0], accumulate=True),
+        x.slice_scatter(y[:, :1], 1, -1),
+        aten._index_put_impl_(x.clone(), [y.argmax(0)], y[0]),
     ),
     "in place": in_place,
-    "activations": lambda x, y: [f(x) for f in (F.softplus, F.gelu, F.silu, F.elu, F.leaky_relu, F.logsigmoid, torch.sigmoid)],
-    "normalising": lambda x, y: (x.softmax(1), x.log_softmax(0), x.logsumexp(1), F.layer_norm(x, x.shape[1:]), F.normalize(x)),
+    "activations": lambda x, y: [
+        f(x) for f in (F.softplus, F.gelu, F.silu, F.elu, F.leaky_relu, F.logsigmoid, torch.sigmoid)
+    ],
+    "normalising": lambda x, y: (
+        x.softmax(1),
+        x.log_softmax(0),
+        x.logsumexp(1),
+        F.layer_norm(x, x.shape[1:]),
+        F.normalize(x),
+    ),
     "loss gradients": gradient(
-        lambda x, y: F.mse_loss(x, y) + F.l1_loss(x, y) + F.huber_loss(x, y) + F.cross_entropy(x, y.argmax(1)) + F.smooth_l1_loss(x, y)
-        + F.binary_cross_entropy_with_logits(x, y.sigmoid()) + F.soft_margin_loss(x, y.sign()) + F.binary_cross_entropy(x.sigmoid(), y.sigmoid())
+        lambda x, y: (
+            F.mse_loss(x, y)
+            + F.l1_loss(x, y)
+            + F.huber_loss(x, y)
+            + F.cross_entropy(x, y.argmax(1))
+            + F.smooth_l1_loss(x, y)
+            + F.binary_cross_entropy_with_logits(x, y.sigmoid())
+            + F.soft_margin_loss(x, y.sign())
+            + F.binary_cross_entropy(x.sigmoid(), y.sigmoid())
+        )
     ),
     "layer gradients": gradient(
-        lambda x, y: F.gelu(x) + x.tanh() + x.relu() + F.silu(x) + F.logsigmoid(x) + F.layer_norm(x, x.shape[1:]) * y + x[0, -1] + x.norm()
-        + x.softmax(1) * y + x.clamp(-1, 1) + x.max() + x[y.argmax(0)].sum()
+        lambda x, y: (
+            F.gelu(x)
+            + x.tanh()
+            + x.relu()
+            + F.silu(x)
+            + F.logsigmoid(x)
+            + F.layer_norm(x, x.shape[1:]) * y
+            + x[0, -1]
+            + x.norm()
+            + x.softmax(1) * y
+            + x.clamp(-1, 1)
+            + x.max()
+            + x[y.argmax(0)].sum()
+        )
     ),
-}  # fmt: skip
+}
 shapes = st.tuples(st.integers(1, 12), st.integers(1, 80))
 
 

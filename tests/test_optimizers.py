@@ -131,9 +131,14 @@ def test_an_update_that_returns_new_weights_is_refused():
 def test_the_default_step_size_learns_whatever_the_units(model, data, cooperation, optimizer, scale):
     rows = data(5, rows=200, agents=4).source()
     result = train(
-        model(bias=False), Arrays(scale * rows.features, rows.targets, agents=4),
-        sampler=Bernoulli(0.5), optimizer=optimizer, cooperation=cooperation(), steps=3_000_000 if cooperation is DIGing else 50_000, metrics=["excess_risk"],
-    )  # fmt: skip
+        model(bias=False),
+        Arrays(scale * rows.features, rows.targets, agents=4),
+        sampler=Bernoulli(0.5),
+        optimizer=optimizer,
+        cooperation=cooperation(),
+        steps=3_000_000 if cooperation is DIGing else 50_000,
+        metrics=["excess_risk"],
+    )
     excess = result.curves["excess_risk"]
     assert excess.iloc[-1] < 0.1 * excess.iloc[0]
     assert "No lr was given" in result.summary["notes"][0]

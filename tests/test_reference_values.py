@@ -125,9 +125,13 @@ def test_exact_methods_reach_the_weighted_optimum_with_unequal_agents(cooperatio
     row_weights = (np.array(shares) / sum(shares) / [3, 11, 7])[owners]
     exact = np.linalg.solve(h.T * row_weights @ h + 0.1 * np.eye(2), h.T * row_weights @ y)
     result = train(
-        LinearRegression(l2=0.1, bias=False), Arrays(h, y, agent_ids=owners, weights=weights),
-        sampler=FullBatch(), cooperation=cooperation, steps=20_000, metrics=["msd"],
-    )  # fmt: skip
+        LinearRegression(l2=0.1, bias=False),
+        Arrays(h, y, agent_ids=owners, weights=weights),
+        sampler=FullBatch(),
+        cooperation=cooperation,
+        steps=20_000,
+        metrics=["msd"],
+    )
     np.testing.assert_allclose(result.optimum, exact, atol=1e-13)
     assert result.summary["final"]["msd"] < 1e-24
 

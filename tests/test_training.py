@@ -223,7 +223,9 @@ def test_a_networkx_graph_names_the_number_of_agents():
 
 
 def test_the_framework_imports_neither_models_nor_datamodules():
-    code = "import sys, fedsgd; fedsgd.train; print([m for m in sys.modules if m.endswith(('fedsgd.models', 'fedsgd.datamodules'))])"
+    code = (
+        "import sys, fedsgd; fedsgd.train; print([*{'fedsgd.models', 'fedsgd.datamodules'} & {*sys.modules}])"
+    )
     assert (
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
         == "[]\n"

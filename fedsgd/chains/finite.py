@@ -51,9 +51,8 @@ def _stochastic(name: str, transition: Any) -> sparse.csr_array:
             if abs(matrix.sum(axis=0) - 1).max() <= _ROUNDING
             else ""
         )
-        raise SettingError(
-            f"{name} is not stochastic: row {misses.argmax()} sums to {sums[misses.argmax()]:.7g}, not 1{hint}"
-        )
+        row = misses.argmax()
+        raise SettingError(f"{name} is not stochastic: row {row} sums to {sums[row]:.7g}, not 1{hint}")
     return sparse.csr_array(sparse.diags_array(1 / sums) @ matrix).sorted_indices()
 
 

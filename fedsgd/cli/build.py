@@ -10,46 +10,20 @@ from collections.abc import Collection
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from jsonargparse import ArgumentError, ArgumentParser
 
 from fedsgd.cli.settings import Settings
 from fedsgd.errors import FedSGDError, SettingError
 from fedsgd.parts import HOMES, SUPPLIED, parameters
+from fedsgd.settings import RunSettings
 
 # Training calls these itself, with what only it knows: the data's sizes, the parameters.
 _FACTORIES = ("model", "optimizer", "scheduler")
 _NOT_PARTS = frozenset(
     {"Optimizer", "LRScheduler", "Sampler", "Cooperation", "NetworkMethod", "LinearModel", "Arrays"}
 )
-
-
-class RunSettings:
-    """
-    Args:
-        steps: Steps of each run: rounds for Federated, hops for TokenWalk.
-        runs: Monte-Carlo repeats on the same problem.
-        seed: Fixes the problem and every draw.
-        points: How many evenly spaced steps are logged, besides step 0.
-        engine: auto takes fused, unless the step cannot be compiled faithfully.
-        dtype: By default the model's own.
-        metrics: Such as [risk,msd]. By default all that apply.
-        out: The folder for the run's files. By default a new one in runs/.
-    """
-
-    def __init__(
-        self,
-        steps: int = 1000,
-        runs: int = 1,
-        seed: int = 0,
-        points: int = 100,
-        engine: Literal["auto", "fused", "eager"] = "auto",
-        dtype: Literal["float32", "float64"] | None = None,
-        metrics: list[str] | None = None,
-        out: str | None = None,
-    ) -> None:
-        """Only the signature is used."""
 
 
 def _base(kind: str) -> type:
@@ -144,11 +118,11 @@ def _parse(cls: type, key: str, given: Settings) -> Settings:
     for name, value in given.items():
         if name not in known:
             owner = f" for {cls.__name__}" if key else ""
-            options = known if key else [*known, *HOMES, "config"]
+            options = known if key else [*known, *HOMES, "config", "out"]
             raise SettingError(
                 f"There is no flag --{prefix}{name}{owner}.{_suggestion(name, options, '--' + prefix)}"
             )
-        is_path = name == "out" or name.endswith("path")
+        is_path = name.endswith("path")
         value = value if is_path else _number_if_written_so(value)
         flags.append(
             f"--{prefix}{name}={value if isinstance(value, str) else json.dumps(value, default=str)}"
@@ -210,4 +184,4 @@ def build(settings: Settings) -> tuple[dict[str, Any], Settings]:
             raise SettingError(f"--{kind} is missing. The choices are: {', '.join(built_in(kind))}.")
     resolved: Settings = {}
     parts = {kind: build_part(kind, settings, resolved) for kind in named}
-    return parts | run, resolved | {key: value for key, value in run.items() if key != "out"}
+    return parts | run, resolved | run

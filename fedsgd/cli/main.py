@@ -64,10 +64,11 @@ def _train(arguments: list[str]) -> None:
     from fedsgd.cli.build import build
     from fedsgd.cli.settings import gather
 
-    settings, config = build(gather(arguments))
+    given = gather(arguments)
+    out = str(given.pop("out", None) or _unused_folder())
+    settings, config = build(given)
     from fedsgd.training.run import train
 
-    out = settings.pop("out") or _unused_folder()
     print(
         " · ".join(config[kind] for kind in ("model", "data", "sampler", "optimizer", "cooperation")),
         flush=True,

@@ -77,7 +77,7 @@ def _overlay(below: Settings, above: Settings) -> Settings:
 
 
 def gather(arguments: list[str]) -> Settings:
-    """Flags win over files, and later files over earlier ones. Without `data`, the demonstration lies beneath."""
+    """Flags win over files, and later files over earlier. With no `data`, the demonstration lies beneath."""
     flags = list(_flags(arguments))
     layers = [_read(value) for key, value in flags if key == "config"]
     layers.append({key: value for key, value in flags if key != "config"})
@@ -88,6 +88,6 @@ def gather(arguments: list[str]) -> Settings:
         settings = _overlay(settings, layer)
     if unrecorded := [key for key, value in settings.items() if value == UNRECORDED]:
         raise SettingError(
-            f"{unrecorded[0]} was a Python object, which the config file could not record; repeat that run from Python"
+            f"{unrecorded[0]} was a Python object, which YAML cannot record; repeat that run from Python"
         )
     return settings

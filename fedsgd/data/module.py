@@ -194,7 +194,7 @@ def _checked(arrays: dict[str, Any]) -> tuple[list[Tensor], list[Tensor], list[s
             labels.astype(np.int64) if whole else checks.numbers(f"data.{prefixes[place]}targets", labels)
         )
     return (
-        [torch.from_numpy(np.require(x, requirements="CW")) for x in features],
+        [torch.from_numpy(np.require(x, requirements=["C", "W"])) for x in features],
         [torch.tensor(y.copy()) for y in targets],
         names,
     )

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
-from scipy.special import ndtri
 from torch import Tensor
 
 from fedsgd import checks
@@ -41,6 +39,9 @@ class Rows:
     def batch(self, agent: Tensor, indices: Tensor, draw: Draw) -> Batch:
         places = self._starts[agent] + indices
         return self.features.index_select(0, places), self.targets.index_select(0, places)
+
+    def examples(self) -> "Rows":
+        return self
 
     def labels(self) -> Tensor:
         return torch.cat([self.targets, *(self.test or ())[1:]]).unique()
@@ -83,25 +84,45 @@ class Endless:
         )
         return Rows(features, targets, torch.full((agents,), rows))
 
-    def stand_in(self, rows: int, seed: int) -> Rows:
-        """At least `rows` rows in all whose law is close to the stream's, with one agent if all are alike.
+    def examples(self) -> Rows:
+        """A few of agent 0's samples."""
+        return self.materialised(Draw(0).normal((1, 16, self.normals)))
 
-        They come from scrambled Sobol points, adjusted to have exactly the mean and covariance of
-        the normal law. So the average of any quadratic function of z is exact.
-        """
+    def _for_all_agents(self, rows: int, make: Callable[[], Tensor]) -> Rows:
+        """The rows of ±z for the `rows` values that `make` gives, with one agent if all are alike."""
         agents = 1 if self.alike else self.agents
-        half = max(rows // (2 * agents), 2 * self.normals)
         checks.fits_in_memory(
             "The sample on which the risk of endless data is measured",
-            3 * 8 * agents * 2 * half * self.normals,
+            3 * 8 * agents * 2 * rows * self.normals,
             "Give data.rows, or lower the features or the number of agents.",
         )
-        points = torch.quasirandom.SobolEngine(self.normals, scramble=True, seed=seed).draw(
-            half, dtype=torch.float64
-        )
-        z = ndtri(points.numpy() + 2.0**-31)
-        z = np.linalg.solve(np.linalg.cholesky(z.T @ z / half), z.T).T
-        return self.materialised(torch.from_numpy(np.concatenate([z, -z])).expand(agents, -1, -1))
+        z = make()
+        return self.materialised(torch.cat([z, -z]).expand(agents, -1, -1))
+
+    def cubature(self, variant: int) -> Rows:
+        """The fewest rows over which any quadratic function of z has exactly its true mean."""
+
+        def turned_axes() -> Tensor:
+            mirror = Draw(variant).normal(self.normals)
+            axes = torch.eye(self.normals) - 2 * torch.outer(mirror, mirror) / (mirror @ mirror)
+            return axes * self.normals**0.5
+
+        return self._for_all_agents(self.normals, turned_axes)
+
+    def stand_in(self, rows: int, seed: int) -> Rows:
+        """At least `rows` rows in all, whose law is close to the stream's.
+
+        They come from scrambled Sobol points, adjusted to have exactly the covariance of z.
+        """
+        half = max(rows // (2 if self.alike else 2 * self.agents), 2 * self.normals)
+
+        def whitened() -> Tensor:
+            points = torch.quasirandom.SobolEngine(self.normals, scramble=True, seed=seed)
+            z = torch.special.ndtri(points.draw(half, dtype=torch.float64) + 2.0**-31)
+            root = torch.linalg.cholesky(z.T @ z / half, upper=True)
+            return torch.linalg.solve_triangular(root, z, upper=True, left=False)
+
+        return self._for_all_agents(half, whitened)
 
 
 Source = Rows | Endless

@@ -48,7 +48,9 @@ def _rounding(name: str, g: Graph, out: Tensor, x: Node) -> Node:
 
 
 def _compare(name: str, g: Graph, out: Tensor, x: Node, y: Operand) -> Node:
-    examples = (torch.empty((1,) * len(v.shape), dtype=v.dtype) if isinstance(v, Node) else v for v in (x, y))
+    examples: list[Any] = [
+        torch.empty((1,) * len(v.shape), dtype=v.dtype) if isinstance(v, Node) else v for v in (x, y)
+    ]
     return g.cast(x, torch.result_type(*examples)).apply(name, y)
 
 
@@ -311,7 +313,7 @@ def _slice_scatter(g: Graph, out: Tensor, x: Node, part: Node, axis: int, *bound
 
 def _addressing(x: Node) -> tuple[Node, Shape, int]:
     """Base, strides and offset, so that picking from a view does not first copy the whole view."""
-    return (x.args[0], *x.detail) if x.op == "view" else (x, dense_strides(x.shape), 0)
+    return (x.args[0], x.detail[0], x.detail[1]) if x.op == "view" else (x, dense_strides(x.shape), 0)
 
 
 def _indexed_places(

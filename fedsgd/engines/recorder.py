@@ -24,7 +24,6 @@ from fedsgd.engines.ir import Graph, Node, Region
 from fedsgd.engines.operations import RULES
 from fedsgd.engines.refusal import Untraceable
 
-
 aten = torch.ops.aten
 
 DTYPES = (torch.float64, torch.float32, torch.int64, torch.int32, torch.bool)
@@ -172,7 +171,7 @@ class Recorder(TorchDispatchMode):
         """Make `node` the value of a tensor that fills its storage."""
         if tensor.dtype not in DTYPES or not tensor.is_cpu:
             raise Untraceable(f"it makes a {tensor.dtype} tensor on {tensor.device}")
-        order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+        order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
         node = self.graph.broadcast(self.graph.cast(node, tensor.dtype), tuple(tensor.shape))
         self._storage(tensor, self.graph.region).node = self.graph.permute(node, order)
         # Zero is a valid index, and NaN betrays any value that escapes into Python.

@@ -135,7 +135,7 @@ class Replicas(Unwatched, Generic[Replica]):
 
     def _if_stateless(self, tracer: Tracer, trace_phase: Callable[..., Any], carry: T) -> T | None:
         """The result, if every phase gives the very same one. Such an object needs no table."""
-        number, visited, outcomes = 0, set(), set()
+        number, visited, outcomes = 0, set[int](), set[tuple[Any, ...]]()
         while number not in visited and len(outcomes) < 2:
             visited.add(number)
             traced, question = tracer.follow(partial(trace_phase, number), carry)
@@ -143,7 +143,7 @@ class Replicas(Unwatched, Generic[Replica]):
                 return None
             result, number, _ = traced  # type: ignore[misc]
             outcomes.add(tuple(map(tracer.node, trees.flatten(result).values())))
-        return result if len(outcomes) == 1 else None  # type: ignore[has-type]
+        return result if len(outcomes) == 1 else None
 
     def _trace_phase(
         self, tracer: Tracer, slot: Index, action: Callable[[Replica, T], T], number: int, carry: T

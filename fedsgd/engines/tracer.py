@@ -198,9 +198,9 @@ class _PythonBoundary(TorchFunctionMode):
 
     def _subscript(self, base: Tensor, index: Any, *value: Any) -> Any:
         """torch would turn a scalar tensor index into a Python int. Index with the tensor itself."""
-        if value and getattr(index, "dtype", None) == torch.bool and index.shape == base.shape:
-            if tensor_of(value[0]).dim() == 0:
-                return base.masked_fill_(index, tensor_of(value[0]).to(base.dtype))
+        is_mask = getattr(index, "dtype", None) == torch.bool and index.shape == base.shape
+        if is_mask and value and tensor_of(value[0]).dim() == 0:
+            return base.masked_fill_(index, tensor_of(value[0]).to(base.dtype))
         entries = index if isinstance(index, tuple) else (index,)
         indices = [None if isinstance(x, slice) and x == slice(None) else x for x in entries]
         if None in [x for x in entries if not isinstance(x, Tensor | Number)] or not all(

@@ -1,6 +1,7 @@
 """Graphs by name or from networkx, as adjacency matrices."""
 
 import math
+from typing import TypeAlias
 
 import networkx as nx
 import numpy as np
@@ -10,7 +11,7 @@ from scipy.sparse.csgraph import connected_components
 from fedsgd import checks
 from fedsgd.errors import SettingError
 
-Graph = str | nx.Graph
+Graph: TypeAlias = str | nx.Graph
 
 
 def _grid(agents: int) -> nx.Graph:

@@ -47,7 +47,7 @@ class Bernoulli(_Stacked):
         self._stack_on(source or MiniBatch(batch_size))
         if type(self.source).advance is Sampler.advance:
             raise SettingError(
-                f"Bernoulli cannot drop the batches of {type(source).__name__}; stack them the other way round"
+                f"Bernoulli cannot drop the batches of {type(source).__name__}; make it the source instead"
             )
         self.batch_size = getattr(self.source, "batch_size", 1)
         if batch_size not in (1, self.batch_size):

@@ -179,4 +179,4 @@ def solve(risk: Risk, constraint: Constraint | None = None) -> Optimum:
             reason="the solver could not confirm a minimum: the problem is too large, or its loss has kinks"
         )
     except RuntimeError as error:
-        return Optimum(reason=f"the model cannot be differentiated twice in float64 ({str(error):.100})")
+        return Optimum(reason=f"the model cannot be differentiated twice in float64 ({error!s:.100})")

@@ -34,7 +34,7 @@ def training_state(simulation: Simulation) -> dict[str, Any]:
         "engine": engine.name,
         "seed": engine.seed,
         "step": simulation.step,
-        "chosen_lr": simulation.chosen_lr,
+        "chosen_lr": simulation.rule.chosen_lr,
         "curves": [dict(row) for row in simulation.curves.rows],
         "weights": simulation.weights.clone(),
         # One name can stand for several columns, when a number starts as an int and becomes a float.

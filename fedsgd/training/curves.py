@@ -89,7 +89,7 @@ class Curves:
     def thin_out(self, models: int, size: int, training_seconds: float) -> None:
         """Keep measuring within its budget. Costs are estimated, not timed, so a run repeats exactly."""
         rows = sum(self.metrics[group[0]].rows for group in self._costly.compute_groups.values())
-        seconds = len(self.steps) * models * rows * (3 + 0.04 * size) * 1e-9
+        seconds = len(self.steps) * models * rows * (5 + 0.08 * size) * 1e-9
         self.stride = max(1, math.ceil(seconds / max(MEASURING_SECONDS, training_seconds)))
 
     def record(self, weights: Tensor) -> list[dict[str, float]]:

@@ -1,6 +1,7 @@
 """Turns the objects of a training back into the flat settings of config.yaml."""
 
 import inspect
+from dataclasses import fields
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from fedsgd.data import AgentData
 from fedsgd.parts import HOMES, SUPPLIED, UNRECORDED, parameters
 from fedsgd.samplers import Sampler
+from fedsgd.settings import RunSettings
 from fedsgd.training.simulation import Simulation
 
 _LARGEST_ARRAY = 10_000
@@ -68,11 +70,11 @@ def _given(key: str, part: Any, known: dict[str, Any] | None = None) -> dict[str
 
 
 def describe(simulation: Simulation, data: AgentData) -> dict[str, Any]:
-    recipe, optimizer = simulation.recipe, simulation.example_optimizer
+    recipe, optimizer = simulation.recipe, simulation.rule.example
     settings = _given("model", recipe.model) | _given("data", data) | _given("sampler", recipe.sampler)
     if isinstance(recipe.model, torch.nn.Module) and any(p.any() for p in recipe.model.parameters()):
         settings["model.weights"] = UNRECORDED
-    chosen = {} if simulation.chosen_lr is None else {"lr": simulation.chosen_lr}
+    chosen = {} if simulation.rule.chosen_lr is None else {"lr": simulation.rule.chosen_lr}
     if len(optimizer.param_groups) > 1:
         settings["optimizer"] = UNRECORDED
     elif isinstance(recipe.optimizer, partial | type):
@@ -84,5 +86,4 @@ def describe(simulation: Simulation, data: AgentData) -> dict[str, Any]:
     settings |= _given("scheduler", recipe.scheduler) if recipe.scheduler else {}
     settings |= _given("cooperation", recipe.cooperation)
     settings |= {"loss": UNRECORDED} if recipe.loss else {}
-    names = ("steps", "runs", "seed", "points", "engine", "dtype", "metrics")
-    return settings | {name: _plain(getattr(recipe, name)) for name in names}
+    return settings | {entry.name: _plain(getattr(recipe, entry.name)) for entry in fields(RunSettings)}

@@ -10,8 +10,9 @@ from fedsgd.data import AgentData
 from fedsgd.errors import SettingError
 from fedsgd.training.checkpoint import training_state
 from fedsgd.training.problem import Model
+from fedsgd.training.recipe import Recipe
 from fedsgd.training.result import Result
-from fedsgd.training.simulation import Recipe, Simulation
+from fedsgd.training.simulation import Simulation
 
 
 class _BlockCounter(torch.optim.Optimizer):

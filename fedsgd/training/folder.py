@@ -33,7 +33,7 @@ class RunFolder:
             raise SettingError(f"out: {self.path} is a file, not a folder")
         if taken := [file.name for pattern in _OURS for file in self.path.glob(pattern)]:
             raise SettingError(
-                f"out: {self.path} already holds a run ({taken[0]}). Choose another folder, or remove this one."
+                f"out: {self.path} already holds a run ({taken[0]}). Choose another folder, or remove it."
             )
 
     def claim(self, settings: dict[str, Any]) -> None:

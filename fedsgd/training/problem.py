@@ -86,7 +86,7 @@ class Problem:
         self.task = _task(model)
         self.labels = _class_labels(source, self.task)
         self.label_names = getattr(source, "label_names", None)
-        example = source.features if isinstance(source, Rows) else source.stand_in(1, seed).features
+        example = source.examples().features
         whole = source.labels() if self.task is None and not isinstance(model, nn.Module) else self.labels
         module = _built(
             model, {"features": example[0].numel(), "classes": None if whole is None else len(whole)}, seed
@@ -125,8 +125,8 @@ class Problem:
             weights = torch.outer(agent_weights, self.row_law.double()).flatten()
         return Risk(self.evaluated, rows.features, rows.targets, weights)
 
-    def _stand_in(self, stream: Endless, large: bool, variant: int = 0) -> Risk:
-        rows = min(_STAND_IN_ROWS, _STAND_IN_VALUES // stream.normals) if large else 1
+    def _stand_in(self, stream: Endless, variant: int = 0) -> Risk:
+        rows = min(_STAND_IN_ROWS, _STAND_IN_VALUES // stream.normals)
         return self._on(stream.stand_in(rows, self.seed + variant))
 
     @cached_property
@@ -134,7 +134,7 @@ class Problem:
         """Whether `risk` is the true one. For endless data, that is so if the loss is quadratic in it."""
         if isinstance(self._precise, Rows):
             return True
-        first, second = (self._stand_in(self._precise, False, variant) for variant in (0, 1))
+        first, second = (self._on(self._precise.cubature(variant)) for variant in (0, 1))
         points = probes(first, 6)
         return torch.allclose(
             first.for_each(first, points), second.for_each(second, points), rtol=1e-10, atol=0
@@ -144,7 +144,7 @@ class Problem:
     def risk(self) -> Risk:
         if isinstance(self._precise, Rows):
             return self._on(self._precise)
-        return self._stand_in(self._precise, large=not self.is_exact)
+        return self._on(self._precise.cubature(0)) if self.is_exact else self._stand_in(self._precise)
 
     @cached_property
     def test_risk(self) -> Risk | None:
@@ -157,7 +157,7 @@ class Problem:
             lost = "msd" if optimum.risk is not None else "excess_risk or msd"
             self.notes.append(f"There is no {lost}, because {optimum.reason}.")
         if isinstance(self._precise, Endless) and not self.is_exact and optimum.weights is not None:
-            other = theory.solve(self._stand_in(self._precise, True, variant=1), constraint).weights
+            other = theory.solve(self._stand_in(self._precise, variant=1), constraint).weights
             if other is not None:
                 error = (other - optimum.weights).square().sum().item() / 2
                 self.notes.append(
@@ -167,7 +167,7 @@ class Problem:
 
     def _check_model(self) -> None:
         """Refuse now what would otherwise fail obscurely, or train on the wrong loss without a word."""
-        rows = self._precise if isinstance(self._precise, Rows) else self._precise.stand_in(1, self.seed)
+        rows = self._precise.examples()
         everything = Risk(self.evaluated, rows.features, rows.targets)
         sample = everything.on_rows(everything.spread_rows(4))
         w = self.evaluated.weights() + probes(sample, 1)[0]
@@ -183,8 +183,9 @@ class Problem:
             raise
         except (RuntimeError, ValueError, IndexError) as error:
             raise SettingError(
-                f"{name} cannot take features {tuple(sample.features.shape)} with {sample.targets.dtype} targets "
-                f"{tuple(sample.targets.shape)}: {error}\nA model's `task` attribute says how its targets are coded."
+                f"{name} cannot take features {tuple(sample.features.shape)} with {sample.targets.dtype} "
+                f"targets {tuple(sample.targets.shape)}: {error}\n"
+                "A model's `task` attribute says how its targets are coded."
             ) from error
         if together.dim() or not torch.isclose(
             together, torch.stack(apart).mean(), rtol=1e-3, equal_nan=True

@@ -26,7 +26,8 @@ class StepProgress(Callback):
         if hasattr(self, "_bar"):
             self._bar.close()
 
-    on_exception = on_train_end
+    def on_exception(self, *args: Any) -> None:
+        self.on_train_end()
 
 
 @contextmanager

@@ -61,13 +61,13 @@ class Result:
             **recipe.cooperation.summary(),
             "notes": notes,
         }
-        parts = problem.model.module, recipe.sampler, simulation.example_optimizer, recipe.cooperation
+        parts = problem.model.module, recipe.sampler, simulation.rule.example, recipe.cooperation
         title = " · ".join(type(part).__name__ for part in parts)
         return cls(
             curves.frame(),
             problem.model.module,
             simulation.weights,
-            optimum and optimum.weights,
+            optimum.weights if optimum else None,
             summary,
             title,
         )

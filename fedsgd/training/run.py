@@ -39,7 +39,7 @@ def train(
         callbacks: Lightning callbacks, which see the `Experiment` after each block of steps.
         config: What to write to config.yaml, in place of the settings read off the parts.
         settings: sampler, optimizer, cooperation, scheduler, loss, steps, runs, seed, points,
-            engine, dtype and metrics, as `fedsgd.training.simulation.Recipe` describes them.
+            engine, dtype and metrics, as `fedsgd.training.recipe.Recipe` describes them.
 
     Raises:
         SettingError: A setting, a file or a combination of parts cannot be used.
@@ -49,7 +49,7 @@ def train(
     experiment = Experiment(model, **settings)
     simulation = experiment.prepare(data)
     if folder:
-        chosen = {} if simulation.chosen_lr is None else {"optimizer.lr": simulation.chosen_lr}
+        chosen = {} if simulation.rule.chosen_lr is None else {"optimizer.lr": simulation.rule.chosen_lr}
         folder.claim(describe(simulation, data) if config is None else config | chosen)
     for note in simulation.notes:
         print(note, file=sys.stderr)

@@ -99,12 +99,12 @@ class Schedule:
             raise SettingError(f"scheduler: {error}") from error
 
     def _next_values(self, scheduled: _Scheduled) -> list[Any]:
-        values = []
+        values: list[Any] = []
         for group, first, keys in zip(scheduled(), scheduled.first, self._keys, strict=True):
             for key in first:
                 if key not in keys and group[key] is not first[key] and group[key] != first[key]:
                     raise SettingError(
-                        f"The scheduler changes '{key}' in mid-run, but only lr and a cycled momentum may change"
+                        f"The scheduler changes '{key}' in mid-run, but only lr and momentum may change"
                     )
             for key in sorted(keys):
                 values += group[key] if isinstance(group[key], tuple | list) else [group[key]]

@@ -3,90 +3,30 @@
 import math
 import time
 from bisect import bisect_right
-from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Literal
+from typing import Any
 
 import networkx as nx
 import torch
 from torch import Tensor
 
 from fedsgd import checks
-from fedsgd.cooperation import Centralized, Cooperation, Federated
 from fedsgd.data import AgentData, Endless
 from fedsgd.engines.base import EagerEngine, Engine
 from fedsgd.engines.fused import FusedEngine
 from fedsgd.engines.refusal import Untraceable
 from fedsgd.errors import DivergenceError, SettingError
-from fedsgd.objective import Loss
-from fedsgd.optim import GradientDescent, Optimizer
-from fedsgd.samplers import MiniBatch, Sampler
-from fedsgd.theory.step_size import safe_step_size
-from fedsgd.training.curves import Curves, Metrics, choose_metrics
+from fedsgd.training.curves import Curves, choose_metrics
 from fedsgd.training.learner import StreamLearner
-from fedsgd.training.optimizers import as_factory, example_optimizer
-from fedsgd.training.problem import Model, Problem
+from fedsgd.training.problem import Problem
 from fedsgd.training.program import Program
-from fedsgd.training.schedule import TABLE_STEPS, Schedule, SchedulerFactory
+from fedsgd.training.recipe import Recipe
+from fedsgd.training.rule import UpdateRule
+from fedsgd.training.schedule import TABLE_STEPS, Schedule
 
-DTYPES = {"float32": torch.float32, "float64": torch.float64}
-MAX_POINTS = 100_000
 _BLOCK_SECONDS = 0.5
 _SNAPSHOT_BYTES = 2**26
 _DIVERGED = 1e10  # Times the size of the starting weights or of the optimum.
-
-
-@dataclass
-class Recipe:
-    """The parts and settings of a training, apart from its data.
-
-    Args:
-        model: An nn.Module, which is copied and left as it is. Or a callable that makes one, and
-            is given `features` and `classes` if it takes them.
-        sampler: Which samples an agent sees. By default one random row an update.
-        optimizer: An optimizer class, a callable that makes one from parameters, or an optimizer
-            built on the model's parameters.
-        cooperation: Who exchanges what. By default `Centralized`.
-        scheduler: A callable that makes a torch LR scheduler from an optimizer.
-        loss: `loss(output, target)`, a mean over the batch. By default the model's own method.
-        steps: Steps of each run: rounds for Federated, hops for TokenWalk.
-        runs: Monte-Carlo repeats on the same problem.
-        seed: Fixes the problem and every draw.
-        points: How many evenly spaced steps are logged, besides step 0.
-        engine: auto takes fused, unless the step cannot be compiled faithfully.
-        dtype: By default the model's own.
-        metrics: Names of standard metrics, or (name, metric) pairs. By default all that apply.
-    """
-
-    model: Model
-    sampler: Sampler = field(default_factory=MiniBatch)
-    optimizer: Any = GradientDescent
-    cooperation: Cooperation = field(default_factory=Centralized)
-    scheduler: SchedulerFactory | None = None
-    loss: Loss | None = None
-    steps: int = 1000
-    runs: int = 1
-    seed: int = 0
-    points: int = 100
-    engine: Literal["auto", "fused", "eager"] = "auto"
-    dtype: Any = None
-    metrics: Metrics | None = None
-
-    def __post_init__(self) -> None:
-        for name, kind in (("sampler", Sampler), ("cooperation", Cooperation)):
-            if not isinstance(part := getattr(self, name), kind):
-                raise SettingError(f"{name} must be an instance of fedsgd's {kind.__name__}, got {part!r}")
-        if not callable(self.model):
-            raise SettingError(f"model must be a torch.nn.Module, got {self.model!r}")
-        self.steps, self.runs, self.points = (
-            checks.count(name, getattr(self, name)) for name in ("steps", "runs", "points")
-        )
-        self.seed = checks.count("seed", self.seed, least=0)
-        if min(self.points, self.steps) > MAX_POINTS:
-            raise SettingError(f"points must be at most {MAX_POINTS:,}, got {self.points:,}")
-        checks.choice("engine", self.engine, ("auto", "fused", "eager"))
-        if self.dtype is not None:
-            self.dtype = checks.choice("dtype", str(self.dtype).removeprefix("torch."), DTYPES)
 
 
 class Simulation:
@@ -94,13 +34,18 @@ class Simulation:
         started = time.perf_counter()
         if not isinstance(data, AgentData):
             raise SettingError(
-                f"data must be one of fedsgd's datamodules, such as Arrays(features, targets); got {data!r:.80}"
+                f"data must be a fedsgd datamodule, such as Arrays(features, targets); got {data!r:.80}"
             )
         self.recipe, cooperation = recipe, recipe.cooperation
         self.problem = problem = Problem(
-            recipe.model, recipe.loss, data, recipe.sampler,
-            agents=cooperation.named_agents(), dtype=DTYPES.get(recipe.dtype), seed=recipe.seed,
-        )  # fmt: skip
+            recipe.model,
+            recipe.loss,
+            data,
+            recipe.sampler,
+            agents=cooperation.named_agents(),
+            dtype=recipe.dtype and getattr(torch, recipe.dtype),
+            seed=recipe.seed,
+        )
         self.notes = problem.notes
         cooperation.prepare(problem.weights.to(problem.dtype))
         self.updates = recipe.steps * recipe.runs * cooperation.updates
@@ -110,8 +55,8 @@ class Simulation:
             f"The weights of {recipe.runs:,} runs", 4 * snapshot_bytes, "Lower runs or the number of agents."
         )
 
-        self._set_up_optimizer()
-        self.optimum = cache(lambda: problem.optimum(self.constraint))
+        self.rule = rule = UpdateRule(recipe, problem)
+        self.optimum = cache(lambda: problem.optimum(rule.constraint))
         self.curves = Curves(
             choose_metrics(recipe.metrics, problem, self.optimum), recipe.steps, recipe.points
         )
@@ -119,16 +64,16 @@ class Simulation:
         self.learner = cooperation.learner = StreamLearner(
             problem,
             recipe.sampler,
-            self._factory,
-            lr=self.chosen_lr,
-            constraint=self.constraint,
+            rule.factory,
+            lr=rule.chosen_lr,
+            constraint=rule.constraint,
             slots=cooperation.slots,
         )
         self.program = Program(
             self.learner,
             cooperation,
-            Schedule(recipe.scheduler, self.example_optimizer) if recipe.scheduler else None,
-            averaged=self._is_ours and bool(self.example_optimizer.defaults.get("average")),
+            Schedule(recipe.scheduler, rule.example) if recipe.scheduler else None,
+            averaged=rule.averaged,
             norm_limit=_DIVERGED * self._weight_scale() * math.sqrt(self._models),
             most_stops=min(max(2, _SNAPSHOT_BYTES // snapshot_bytes), 128),
         )
@@ -142,57 +87,6 @@ class Simulation:
         self.step, self._block_steps = 0, 0
         self.weights = problem.model.weights().expand(recipe.runs, self._models, -1)
 
-    def _set_up_optimizer(self) -> None:
-        recipe, model = self.recipe, self.problem.model
-        self._factory = as_factory(recipe.optimizer, recipe.model)
-        self.example_optimizer = example = example_optimizer(self._factory, model.weights(), model.shapes)
-        self._is_ours = isinstance(example, Optimizer)
-        self.constraint = example.constraint() if isinstance(example, Optimizer) else None
-        if self.constraint and not recipe.cooperation.suits_constraints:
-            raise SettingError(
-                f"{type(recipe.cooperation).__name__} does not find the optimum when {type(example).__name__} "
-                "projects on a set; drop the constraint, or choose another cooperation"
-            )
-        if self.constraint:
-            start = model.weights()
-            self.constraint.project_([start])
-            model.load(start)
-        self.chosen_lr = None
-        if self._is_ours and (unset := [group for group in example.param_groups if group["lr"] is None]):
-            self.chosen_lr = self._safe_lr()
-            self.notes.append(
-                f"No lr was given, so it is {self.chosen_lr:g}, from the problem's curvature and gradients."
-            )
-            for group in unset:
-                group["lr"] = self.chosen_lr
-        cooperation = recipe.cooperation
-        if isinstance(cooperation, Federated) and type(example) is not GradientDescent:
-            kept = (
-                "kept by each agent between rounds"
-                if cooperation.keep_state
-                else "reset each round; cooperation.keep_state keeps it"
-            )
-            self.notes.append(f"Optimizer state is {kept}.")
-
-    def _safe_lr(self) -> float:
-        recipe, problem, cooperation = self.recipe, self.problem, self.recipe.cooperation
-        variance, pooled = (
-            recipe.sampler.variance,
-            isinstance(cooperation, Centralized) or cooperation.agents == 1,
-        )
-        # An agent that steps on its own data alone meets that data's curvature, and its own optimum's pull.
-        variance = variance * problem.weights.square().sum().item() if pooled else max(variance, 0.01)
-        decays = self.example_optimizer.defaults.get("schedule", "constant") != "constant"
-        return safe_step_size(
-            problem.risk,
-            problem.model.weights().to(problem.evaluated.dtype),
-            variance=variance,
-            worst_rows=min(1.0, variance) if pooled else 1.0,
-            amplification=recipe.sampler.amplification * cooperation.amplification,
-            horizon=1 if decays else recipe.steps,
-            reach=self.constraint.reach(problem.model.size) if self.constraint else math.inf,
-        )
-
     def _budget_metrics(self) -> None:
         size, batch = self.problem.model.size, getattr(self.recipe.sampler, "batch_size", 1)
         self.curves.thin_out(
@@ -204,13 +98,12 @@ class Simulation:
             )
         if any(metric.rows for metric in self.curves.metrics.values()) and not self.problem.is_exact:
             self.notes.append(
-                f"The data is endless, so it is measured on a fixed sample of {self.problem.risk.rows:,} rows."
+                f"The endless data is measured on a fixed sample of {self.problem.risk.rows:,} rows."
             )
 
     def _weight_scale(self) -> float:
         """How large sound weights could be, which depends on the units of the data."""
-        source = self.problem.source
-        rows = source.stand_in(1, 0) if isinstance(source, Endless) else source
+        rows = self.problem.source.examples()
         ratio = rows.targets.double().norm() / rows.features.double().norm().clamp(min=1e-100)
         return max(1.0, self.problem.model.weights().norm().item(), ratio.item())
 
@@ -221,7 +114,7 @@ class Simulation:
             "loss": recipe.loss,
             "data": source.transform if isinstance(source, Endless) else None,
             "sampler": recipe.sampler,
-            "optimizer": self._factory,
+            "optimizer": self.rule.factory,
             "cooperation": recipe.cooperation,
         }
 
@@ -285,13 +178,10 @@ class Simulation:
         return rows
 
     def _diverged(self, step: int, run: int) -> DivergenceError:
-        lr = self.example_optimizer.param_groups[0].get("lr")
-        smaller = f"a smaller optimizer.lr than {lr:g}" if isinstance(lr, int | float) else "smaller steps"
-        if self._is_ours and self.chosen_lr is None:
-            smaller += ", or leave it out to have a safe one chosen"
+        place = f"step {step:,}" + (f" of run {run}" if self.recipe.runs > 1 else "")
         return DivergenceError(
-            f"Training diverged at step {step:,}{f' of run {run}' * (self.recipe.runs > 1)}: the weights became "
-            f"huge or NaN. Try {smaller}. Features of unlike sizes also call for standardising.",
+            f"Training diverged at {place}: the weights became huge or NaN. "
+            f"Try {self.rule.advice_on_divergence()}. Features of unlike sizes also call for standardising.",
             step,
             run,
         )

@@ -7,6 +7,8 @@ statement. Each turn computes exactly what it would alone.
 
 from collections.abc import Callable
 
+import torch
+
 from fedsgd.engines.cpu.builder import BRANCH_HINTS, TYPES, Builder, Value
 from fedsgd.engines.cpu.expressions import Frame, Interface, Lanes
 from fedsgd.engines.cpu.plan import Plan
@@ -15,8 +17,13 @@ from fedsgd.engines.ir import Graph, Node, Region
 from fedsgd.engines.primitives import Memory
 
 SIDE_BY_SIDE = 4
-_SMALL_TENSOR = 64
+_SMALL_TENSOR = 256
 _SMALL_BODY = 400  # Nodes that compute. Past this, the copies take too long to compile.
+
+
+def _is_repeated(node: Node) -> bool:
+    """Whether it lies in a true loop, and not only in conditionals."""
+    return any(outer.owner and outer.owner.args[0].dtype != torch.bool for outer in node.region.outwards())
 
 
 class Function:
@@ -33,7 +40,7 @@ class Function:
             frames = [Frame(self.builder, self.plan, self.interface, graph.root, None) for _ in indices]
             self._turns(frames, [first + index for index in indices])
 
-        has_each = any(node.op == "each" for node in graph.root.walk())
+        has_each = any(node.op == "each" and _is_repeated(node) for node in graph.root.walk())
         together = min(SIDE_BY_SIDE, runs_per_thread) if self._is_small(graph.root) and not has_each else 1
         self._in_groups(end - first, together, runs)
         self.text = self._module(vector_bytes)
@@ -118,7 +125,11 @@ class Function:
             if emit.op == "emit" and emit.detail[1]:
                 self._statements.copy(frame, frame.buffer(self._result(emit)), None, emit.args[0])
         together = 1
-        if self._is_small(body) and not any(inner.op == "each" for inner in body.walk()):
+        if (
+            _is_repeated(node)
+            and self._is_small(body)
+            and not any(inner.op == "each" for inner in body.walk())
+        ):
             together = min(SIDE_BY_SIDE, count)
         self._in_groups(
             count, together, lambda indices: self._turns([frame.inner(body) for _ in indices], indices)

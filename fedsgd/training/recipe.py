@@ -1,0 +1,44 @@
+"""The arguments of a training."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedsgd.cooperation import Centralized, Cooperation
+from fedsgd.errors import SettingError
+from fedsgd.objective import Loss
+from fedsgd.optim import GradientDescent
+from fedsgd.samplers import MiniBatch, Sampler
+from fedsgd.settings import RunSettings
+from fedsgd.training.problem import Model
+from fedsgd.training.schedule import SchedulerFactory
+
+
+@dataclass
+class Recipe(RunSettings):
+    """The parts of a training apart from its data, and the settings of `RunSettings`.
+
+    Args:
+        model: An nn.Module, which is copied and left as it is. Or a callable that makes one, and
+            is given `features` and `classes` if it takes them.
+        sampler: Which samples an agent sees. By default one random row an update.
+        optimizer: An optimizer class, a callable that makes one from parameters, or an optimizer
+            built on the model's parameters.
+        cooperation: Who exchanges what. By default `Centralized`.
+        scheduler: A callable that makes a torch LR scheduler from an optimizer.
+        loss: `loss(output, target)`, a mean over the batch. By default the model's own method.
+    """
+
+    model: Model
+    sampler: Sampler = field(default_factory=MiniBatch)
+    optimizer: Any = GradientDescent
+    cooperation: Cooperation = field(default_factory=Centralized)
+    scheduler: SchedulerFactory | None = None
+    loss: Loss | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, kind in (("sampler", Sampler), ("cooperation", Cooperation)):
+            if not isinstance(part := getattr(self, name), kind):
+                raise SettingError(f"{name} must be an instance of fedsgd's {kind.__name__}, got {part!r}")
+        if not callable(self.model):
+            raise SettingError(f"model must be a torch.nn.Module, got {self.model!r}")
