@@ -26,6 +26,9 @@ class LinearModel(nn.Module):
         super().__init__()
         self.l2 = checks.non_negative("model.l2", l2)
         self.bias, self.features, self.classes = bias, features, classes
+        # So that .float() on a model with no weights yet is not lost.
+        self._zero: Tensor
+        self.register_buffer("_zero", torch.zeros((), dtype=torch.float64), persistent=False)
         self.weight: nn.Parameter | None = None
         self.intercept: nn.Parameter | None = None
         if features is not None and (classes is not None or self.task != "multiclass"):
@@ -38,9 +41,9 @@ class LinearModel(nn.Module):
                 raise SettingError(f"model.{name} is {given}, but the data has {found}")
         if self.weight is None:
             outputs = (classes,) if classes and self.task == "multiclass" else ()
-            self.weight = nn.Parameter(torch.zeros((*outputs, features), dtype=torch.float64))
+            self.weight = nn.Parameter(self._zero.new_zeros((*outputs, features)))
             if self.bias:
-                self.intercept = nn.Parameter(torch.zeros(outputs, dtype=torch.float64))
+                self.intercept = nn.Parameter(self._zero.new_zeros(outputs))
 
     def forward(self, features: Tensor) -> Tensor:
         if self.weight is None:

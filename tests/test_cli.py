@@ -126,7 +126,26 @@ def test_python_and_the_command_line_do_the_same(optimizer):
 
 def test_a_config_that_lacks_the_arrays_says_so():
     fedsgd.train(LinearRegression(), Arrays(np.eye(2), [1.0, 2.0]), steps=5, out="a")
-    with pytest.raises(SystemExit, match=r"data\.features was a Python object"):
+    with pytest.raises(SystemExit, match=r"data\.features was given from Python"):
+        run("--config a/config.yaml")
+
+
+class Doubled(Bernoulli):
+    def __init__(self, p, batch_size=1):
+        super().__init__(p, 2 * batch_size)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"sampler": Doubled(0.5, 3)},
+        {"model": LinearRegression().float()},
+        {"optimizer": lambda params: torch.optim.SGD(params[:1], lr=0.01)},
+    ],
+)
+def test_a_config_that_would_repeat_another_run_is_refused(settings):
+    fedsgd.train(**{"model": LinearRegression(), **settings}, data=SyntheticLinear(), steps=5, out="a")
+    with pytest.raises(SystemExit, match="given from Python"):
         run("--config a/config.yaml")
 
 
@@ -187,6 +206,8 @@ def test_a_users_own_file_gives_a_model_and_an_optimizer():
         ("--data LibSVM --model LinearSVM --data.path nowhere", "data.path: there is no file"),
         ("--data BreastCancer", "--model is missing"),
         ("--config nowhere.yaml", "no file"),
+        ("--lr 0.1", "--optimizer.lr belongs to"),
+        ("--sampler.p 0.5", "--sampler.p belongs to Bernoulli"),
         ("--stpes 5", "Did you mean --steps?"),
         ("--cooperation.local_step 5", "Did you mean --cooperation.local_steps?"),
         ("--cooperation Fedrated", "Did you mean Federated?"),

@@ -1,5 +1,6 @@
 """The Python interface, Lightning, and the metrics."""
 
+import signal
 import subprocess
 import sys
 from functools import partial
@@ -148,6 +149,36 @@ def test_a_fusion_rule_and_a_network_method_are_short_subclasses():
         torch.testing.assert_close(fused, eager, rtol=0, atol=1e-12)
 
 
+@pytest.mark.parametrize("engine", ["eager", "fused"])
+def test_a_sampler_cannot_read_another_agents_rows(engine):
+    class Overshooting(fedsgd.samplers.Sampler):
+        def advance(self, state, rows, draw):
+            return state, draw.integers(6, 1)
+
+    with pytest.raises(fedsgd.FedSGDError, match="Overshooting gave a row number outside"):
+        train(sampler=Overshooting(), engine=engine)
+
+
+def test_a_rule_that_forgets_to_work_in_place_gets_a_note():
+    class Forgetful(fedsgd.optim.Optimizer):
+        def update(self, param, grad, state, group):
+            param = param - grad
+
+    assert "never moved" in train(optimizer=Forgetful).summary["notes"][-1]
+
+
+def test_ctrl_c_reaches_the_caller_and_keeps_the_curves(tmp_path):
+    class Impatient(lightning.Callback):
+        def on_train_batch_end(self, *_):
+            raise KeyboardInterrupt
+
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt, match="near step 0"):
+        train(callbacks=[Impatient()], out=tmp_path)
+    assert signal.getsignal(signal.SIGINT) == handler
+    assert (tmp_path / "curves.csv").read_text() == "step\n0\n"
+
+
 def test_frozen_and_tied_weights():
     first, frozen = nn.Linear(3, 3), nn.Linear(3, 1).requires_grad_(False)
     twin = nn.Linear(3, 3, bias=False)
@@ -207,6 +238,8 @@ FLAT = nn.Sequential(nn.Linear(3, 1), nn.Flatten(0))
         ({"model": nn.Linear(7, 1), "loss": nn.MSELoss()}, "cannot take features"),
         ({"metrics": ["accuracy"]}, "has no accuracy"),
         ({"runs": 10**12}, "Lower runs"),
+        ({"lr": 0.1}, "no setting 'lr'"),
+        ({"optimizer": GradientDescent(momentum=0.9)}, "no setting 'momentum'"),
         ({"steps": 2.5}, "whole number"),
     ],
 )

@@ -24,16 +24,26 @@ def read_transition(name: str, path: str | Path) -> np.ndarray:
     Spaces, tabs, commas or semicolons part the numbers. Beside semicolons, a comma is the decimal mark.
     """
     file = files.existing(name, path)
-    text = "" if file.suffix == ".npy" else files.read_text(name, file)
-    lines = [line.partition("#")[0] for line in text.replace('"', "").splitlines()]
-    comma = "." if any(";" in line for line in lines) else " "
-    rows = [cells for line in lines if (cells := line.replace(",", comma).replace(";", " ").split())]
-    try:
-        return np.load(file) if file.suffix == ".npy" else np.array(rows, dtype=np.float64)
-    except (ValueError, EOFError) as error:
-        raise SettingError(
-            f"{name}: {file} must hold rows of equally many numbers, and nothing else: {error}"
-        ) from error
+    if file.suffix == ".npy":
+        try:
+            return np.load(file)
+        except (ValueError, EOFError) as error:
+            raise SettingError(f"{name}: {file} is not a NumPy array of numbers: {error}") from error
+    lines = files.read_text(name, file).replace('"', "").splitlines()
+    numbered = [(number, line) for number, line in enumerate(lines, start=1) if not line.startswith("# ")]
+    comma = "." if any(";" in line for _, line in numbered) else " "
+    rows: list[list[float]] = []
+    for number, line in numbered:
+        try:
+            cells = [float(cell) for cell in line.replace(",", comma).replace(";", " ").split()]
+        except ValueError as error:
+            raise SettingError(f"{name}: line {number} of {file} must hold only numbers: {error}") from error
+        if cells and rows and len(cells) != len(rows[0]):
+            raise SettingError(
+                f"{name}: line {number} of {file} has {len(cells)} numbers, not {len(rows[0])}"
+            )
+        rows += [cells] if cells else []
+    return np.array(rows)
 
 
 def _stochastic(name: str, transition: Any) -> sparse.csr_array:

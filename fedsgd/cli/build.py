@@ -12,6 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
 from fedsgd.cli.settings import Settings
@@ -101,6 +102,9 @@ def parser_for(cls: type, key: str) -> ArgumentParser:
 
 def _number_if_written_so(value: Any) -> Any:
     """1e6 may stand for a whole number, and plain YAML takes 1e-3 for text."""
+    if isinstance(value, str) and value.startswith("["):
+        with contextlib.suppress(yaml.YAMLError):
+            value = yaml.safe_load(value)
     if isinstance(value, list):
         return [_number_if_written_so(entry) for entry in value]
     if isinstance(value, str) and "e" in value.lower():
@@ -108,6 +112,14 @@ def _number_if_written_so(value: Any) -> Any:
             number = float(value)
             return int(number) if number.is_integer() else number
     return value
+
+
+def _owner_of(name: str, key: str) -> str:
+    """A hint at the built-in part that does take this argument."""
+    for kind in [key.partition(".")[0]] if key else HOMES:
+        if owners := [short for short, cls in built_in(kind).items() if name in parameters(cls)]:
+            return f" --{key or kind}.{name} belongs to {', '.join(owners[:3])}."
+    return ""
 
 
 def _parse(cls: type, key: str, given: Settings) -> Settings:
@@ -119,9 +131,8 @@ def _parse(cls: type, key: str, given: Settings) -> Settings:
         if name not in known:
             owner = f" for {cls.__name__}" if key else ""
             options = known if key else [*known, *HOMES, "config", "out"]
-            raise SettingError(
-                f"There is no flag --{prefix}{name}{owner}.{_suggestion(name, options, '--' + prefix)}"
-            )
+            hint = _owner_of(name, key) or _suggestion(name, options, f"--{prefix}")
+            raise SettingError(f"There is no flag --{prefix}{name}{owner}.{hint}")
         is_path = name.endswith("path")
         value = value if is_path else _number_if_written_so(value)
         flags.append(

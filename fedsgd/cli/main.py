@@ -91,7 +91,8 @@ def main(arguments: list[str] | None = None) -> None:
         if command not in ("train", "--help", "-h"):
             raise SettingError(f"There is no command {command!r}. Try: fedsgd train --help")
         _train(rest if command == "train" else [command])
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
+        print(str(interrupt) or "Interrupted.", file=sys.stderr)
         sys.exit(130)
     except Exception as error:
         if os.environ.get("FEDSGD_TRACEBACK"):

@@ -88,6 +88,6 @@ def gather(arguments: list[str]) -> Settings:
         settings = _overlay(settings, layer)
     if unrecorded := [key for key, value in settings.items() if value == UNRECORDED]:
         raise SettingError(
-            f"{unrecorded[0]} was a Python object, which YAML cannot record; repeat that run from Python"
+            f"{unrecorded[0]} was given from Python in a form that the config could not record"
         )
     return settings

@@ -133,6 +133,8 @@ class RowData(AgentData):
                 setup_generator(seed, "test").permutation(rows), [max(1, round(self.test_fraction * rows))]
             )
             test, training = (features[0][np.sort(held)], targets[0][np.sort(held)]), np.sort(training)
+            if not len(training):
+                raise SettingError(f"data.test_fraction leaves none of the {rows} rows to train on")
         if "agent_ids" in arrays:
             owners = _named_owners(arrays["agent_ids"], rows, training, agents)
         else:

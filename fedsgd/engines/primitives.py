@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fedsgd import checks
 from fedsgd.engines import trees
-from fedsgd.errors import SettingError
+from fedsgd.errors import FedSGDError, SettingError
 
 T = TypeVar("T")
 Index = int | Tensor
@@ -89,6 +89,12 @@ class Machine:
 
     def read_shared(self, values: Tensor, row: Index) -> Tensor:
         return values[row].clone()
+
+    def require(self, value: Tensor, condition: Tensor, message: str) -> Tensor:
+        """`value`, but the run stops with `message` where the condition is false."""
+        if not condition.all():
+            raise FedSGDError(f"The step stopped because {message}.")
+        return value
 
     def branching(self, function: Callable[[T], T], carry: T) -> T:
         return function(carry)

@@ -25,10 +25,6 @@ _KINDS = {torch.float64: float, torch.int64: int, torch.bool: bool}
 _PLAIN = (int, float, np.float64, np.int64, np.bool_)
 
 
-def _require(value: Tensor, condition: Tensor, message: str) -> Tensor:
-    return machine().require(value, condition, message)  # type: ignore[attr-defined]
-
-
 def tensor_of(value: Any) -> Tensor:
     return value.tensor if type(value) is Number else trees.as_tensor(value)
 
@@ -43,11 +39,11 @@ def _arithmetic(name: str, left: Any, right: Any) -> Any:
     whole = not (x.is_floating_point() or y.is_floating_point() or name in ("truediv", "pow"))
     x, y = (x.long(), y.long()) if whole else (x.double(), y.double())
     if name in ("truediv", "floordiv", "mod") and type(right) is Number:
-        y = _require(y, y != 0, "a Python number was divided by zero")
+        y = machine().require(y, y != 0, "a Python number was divided by zero")
     result = operation(x, y)
     if whole and name in ("add", "sub", "mul"):
         fits = operation(x.double(), y.double()).abs() < 2.0**62
-        result = _require(result, fits, "a Python integer outgrew 64 bits")
+        result = machine().require(result, fits, "a Python integer outgrew 64 bits")
     return Number(result)
 
 

@@ -27,12 +27,17 @@ class Optimizer(torch.optim.Optimizer, metaclass=_WaitsForParameters):
 
     Args:
         params: The parameters or groups of them.
-        lr: The step size. Without it, training picks a safe one from the problem.
+        lr: The step size. If it is None, training picks a safe one from the problem.
     """
 
     def __init__(self, params: Iterable[Any] = (), lr: float | None = None, **defaults: Any) -> None:
         if isinstance(params, int | float):
             raise SettingError(f"Give the step size by name, as {type(self).__name__}(lr={params})")
+        if defaults and type(self).__init__ is Optimizer.__init__:
+            raise SettingError(
+                f"{type(self).__name__} has no setting {next(iter(defaults))!r}. "
+                "A rule takes settings other than lr by naming them in an __init__ of its own."
+            )
         lr = None if lr is None else checks.positive("optimizer.lr", lr)
         super().__init__(params, {"lr": lr, "step": 0, **defaults})
 

@@ -57,7 +57,13 @@ def choose_metrics(
         if isinstance(entry, str):
             name, metric = entry, _standard(checks.choice("metrics", entry, STANDARD), problem, optimum)
             if metric is None and asked is not None:
-                raise SettingError(" ".join([f"metrics: this problem has no {name}.", *problem.notes]))
+                lack = (
+                    "there are no held-out rows; see data.test_fraction"
+                    if name.startswith("test_") and not problem.test_risk
+                    else "the model is no classifier"
+                )
+                reason = optimum().reason if name in ("msd", "excess_risk") else lack
+                raise SettingError(f"metrics: this problem has no {name}, because {reason}")
         else:
             name, metric = entry
             if not isinstance(metric, CurveMetric) or name == "step":

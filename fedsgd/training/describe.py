@@ -38,52 +38,74 @@ def _class_name(kind: str, cls: Any) -> str:
     return cls.__name__ if is_built_in else f"{cls.__module__}.{cls.__qualname__}"
 
 
+def _state(part: Any) -> dict[str, Any]:
+    """The plain attributes of an object and, if it is a module, its tensors."""
+    state = {name: plain for name, value in vars(part).items() if (plain := _plain(value)) != UNRECORDED}
+    if isinstance(part, torch.nn.Module):
+        tensors = [*part.parameters(), *part.buffers()]
+        state["tensors"] = [(x.dtype, x.requires_grad, x.tolist()) for x in tensors]
+    return state
+
+
+def _is_rebuilt(part: Any, arguments: dict[str, Any]) -> bool:
+    """Whether these arguments give the same object, which a subclass or a later change may prevent."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            twin = type(part)(**arguments)
+    except Exception:  # The arguments were a guess, so any error only means that it was wrong.
+        return False
+    state = _state(part)
+    return all(state.get(name) == value for name, value in _state(twin).items() if name != "trainer")
+
+
 def _part(key: str, kind: str, cls: Any, values: dict[str, Any]) -> dict[str, Any]:
-    """A part's class and its arguments. One that `values` lacks cannot be recorded."""
+    """A part's class and its arguments."""
     settings = {key: _class_name(kind, cls)}
-    for name in parameters(cls) if inspect.isclass(cls) else ():
-        value = values.get(name, UNRECORDED)
+    for name, value in values.items():
         if isinstance(value, Sampler):
-            settings |= _part(f"{key}.{name}", kind, type(value), vars(value))
+            settings |= _instance(f"{key}.{name}", kind, value)
         elif name not in SUPPLIED.get(kind, ()):
             # Data stays out of the folder, however small.
-            is_data = (
-                kind == "data" and name.endswith(("features", "targets", "agent_ids")) and np.ndim(value) > 0
-            )
+            is_data = name.endswith(("features", "targets", "agent_ids")) and np.ndim(value) > 0
             settings[f"{key}.{name}"] = UNRECORDED if is_data else _plain(value)
     return settings
 
 
-def _given(key: str, part: Any, known: dict[str, Any] | None = None) -> dict[str, Any]:
-    """An instance keeps its arguments as attributes; a class or a partial shows them in its call."""
-    cls, keywords = (part.func, part.keywords) if isinstance(part, partial) else (part, {})
-    if inspect.isclass(cls) and not getattr(part, "args", ()):
-        defaults = {
-            name: entry.default for name, entry in parameters(cls).items() if entry.default is not entry.empty
-        }
-        return _part(key, key, cls, defaults | keywords | (known or {}))
-    return (
-        _part(key, key, type(part), getattr(part, "__dict__", {}))
-        if not inspect.isfunction(part)
-        else {key: UNRECORDED}
-    )
+def _instance(key: str, kind: str, part: Any) -> dict[str, Any]:
+    """Guesses that each argument is kept in the attribute of its name, and checks the guess."""
+    arguments = {name: vars(part).get(name, UNRECORDED) for name in parameters(type(part))}
+    settings = _part(key, kind, type(part), arguments)
+    if UNRECORDED not in settings.values() and not _is_rebuilt(part, arguments):
+        settings[f"{key}.state"] = UNRECORDED
+    return settings
+
+
+def _factory(key: str, factory: Any, known: dict[str, Any] | None = None) -> dict[str, Any]:
+    """A class or a partial shows its arguments in its call. Any other callable hides them."""
+    cls, keywords = (factory.func, factory.keywords) if isinstance(factory, partial) else (factory, {})
+    if not inspect.isclass(cls) or (isinstance(factory, partial) and factory.args):
+        return {key: UNRECORDED}
+    defaults = {name: x.default for name, x in parameters(cls).items() if x.default is not x.empty}
+    return _part(key, key, cls, defaults | keywords | (known or {}))
 
 
 def describe(simulation: Simulation, data: AgentData) -> dict[str, Any]:
     recipe, optimizer = simulation.recipe, simulation.rule.example
-    settings = _given("model", recipe.model) | _given("data", data) | _given("sampler", recipe.sampler)
-    if isinstance(recipe.model, torch.nn.Module) and any(p.any() for p in recipe.model.parameters()):
-        settings["model.weights"] = UNRECORDED
-    chosen = {} if simulation.rule.chosen_lr is None else {"lr": simulation.rule.chosen_lr}
-    if len(optimizer.param_groups) > 1:
-        settings["optimizer"] = UNRECORDED
-    elif isinstance(recipe.optimizer, partial | type):
-        settings |= _given("optimizer", recipe.optimizer, chosen)
+    is_module = isinstance(recipe.model, torch.nn.Module)
+    settings = _instance("model", "model", recipe.model) if is_module else _factory("model", recipe.model)
+    settings |= _instance("data", "data", data) | _instance("sampler", "sampler", recipe.sampler)
+    if isinstance(recipe.optimizer, partial | type):
+        chosen = simulation.rule.chosen_lr
+        settings |= _factory("optimizer", recipe.optimizer, None if chosen is None else {"lr": chosen})
     else:
-        settings |= _part(
-            "optimizer", "optimizer", type(optimizer), vars(optimizer) | optimizer.param_groups[0]
-        )
-    settings |= _given("scheduler", recipe.scheduler) if recipe.scheduler else {}
-    settings |= _given("cooperation", recipe.cooperation)
+        # Only the stock optimizers are known to keep their arguments, unchanged, in their one group.
+        group, *others = optimizer.param_groups
+        is_plain = "." not in _class_name("optimizer", type(optimizer)) and not others
+        is_whole = len(group["params"]) == len(simulation.problem.model.shapes)
+        arguments = {name: group[name] for name in parameters(type(optimizer)) if name in group}
+        described = _part("optimizer", "optimizer", type(optimizer), arguments)
+        settings |= described if is_plain and is_whole and not optimizer.state else {"optimizer": UNRECORDED}
+    settings |= _factory("scheduler", recipe.scheduler) if recipe.scheduler else {}
+    settings |= _instance("cooperation", "cooperation", recipe.cooperation)
     settings |= {"loss": UNRECORDED} if recipe.loss else {}
     return settings | {entry.name: _plain(getattr(recipe, entry.name)) for entry in fields(RunSettings)}

@@ -1,10 +1,12 @@
 """The LightningModule: one `training_step` advances all runs by a block of steps."""
 
 import math
+from dataclasses import fields
 from typing import Any
 
 import torch
 from lightning import LightningModule
+from lightning.pytorch.callbacks import LearningRateMonitor
 
 from fedsgd.data import AgentData
 from fedsgd.errors import SettingError
@@ -39,6 +41,9 @@ class Experiment(LightningModule):
     def __init__(self, model: Model, **settings: Any) -> None:
         super().__init__()
         self.automatic_optimization = False
+        known = [entry.name for entry in fields(Recipe)]
+        if unknown := [name for name in settings if name not in known]:
+            raise SettingError(f"There is no setting {unknown[0]!r}. The settings are: {', '.join(known)}.")
         self.recipe = Recipe(model, **settings)
         self._simulation: Simulation | None = None
         self._data: AgentData | None = None
@@ -76,6 +81,10 @@ class Experiment(LightningModule):
     def setup(self, stage: str) -> None:
         if self.trainer.world_size > 1:
             raise SettingError("An Experiment runs in one process, on all of its cores; use devices=1")
+        if any(isinstance(callback, LearningRateMonitor) for callback in self.trainer.callbacks):  # type: ignore[attr-defined]
+            raise SettingError(
+                "LearningRateMonitor cannot see an Experiment's optimizers, which are inside its step"
+            )
         self.prepare(self.trainer.datamodule)  # type: ignore[attr-defined]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fedsgd.data import Rows
 from fedsgd.engines import Draw, Table, branching, each, loop, when
+from fedsgd.engines.primitives import machine
 from fedsgd.engines.replicas import Replicas
 from fedsgd.engines.watch import Unwatched
 from fedsgd.errors import SettingError
@@ -70,6 +71,10 @@ class StreamLearner(Unwatched):
                 f"{type(self.sampler).__name__}.advance must give its row numbers as an int64 vector"
             )
         else:
+            message = f"{type(self.sampler).__name__} gave a row number outside 0 … rows − 1 of its agent"
+            indices = machine().require(
+                indices, (indices >= 0) & (indices < self.source.rows(agent)), message
+            )
             gradient = self._over_batch(w, agent, indices.reshape(-1), draw)
         return gradient + self.model.l2 * w if self.model.l2 else gradient
 

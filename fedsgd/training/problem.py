@@ -37,6 +37,10 @@ def _class_labels(source: Source, task: str | None) -> Tensor | None:
         raise SettingError(
             "The model is a classifier, but the data's targets are real numbers, not class labels"
         )
+    if isinstance(source, Rows) and task == "binary" and len(source.targets.unique()) == 2 < len(labels):
+        raise SettingError(
+            f"The test rows have other labels than the training rows' {source.targets.unique().tolist()}"
+        )
     if len(labels) < 2 or (task == "binary" and len(labels) > 2):
         shown = getattr(source, "label_names", None) or labels.tolist()
         advice = "; SoftmaxRegression takes more" if len(labels) > 2 else ""

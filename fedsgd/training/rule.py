@@ -4,7 +4,7 @@ import math
 
 from fedsgd.cooperation import Centralized, Federated
 from fedsgd.errors import SettingError
-from fedsgd.optim import GradientDescent, Optimizer
+from fedsgd.optim import GradientDescent, Optimizer, ProjectedSubgradient
 from fedsgd.theory.step_size import safe_step_size
 from fedsgd.training.optimizers import as_factory, example_optimizer
 from fedsgd.training.problem import Problem
@@ -39,7 +39,10 @@ class UpdateRule:
             )
             for group in unset:
                 group["lr"] = lr
-        if isinstance(cooperation, Federated) and type(example) is not GradientDescent:
+        if isinstance(cooperation, Federated) and type(example) not in (
+            GradientDescent,
+            ProjectedSubgradient,
+        ):
             problem.notes.append(
                 "Each agent keeps its optimizer's state between rounds."
                 if cooperation.keep_state

@@ -1,5 +1,6 @@
 """`fedsgd.train`: one call from parts to a result."""
 
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,20 @@ from fedsgd.training.folder import RunFolder
 from fedsgd.training.problem import Model
 from fedsgd.training.progress import StepProgress, quiet_lightning
 from fedsgd.training.result import Result
+
+
+def _fit(trainer: Trainer, experiment: Experiment, data: AgentData) -> None:
+    """Lightning exits with 0 on SIGTERM. On Ctrl-C it exits too, and leaves later ones ignored."""
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    try:
+        trainer.fit(experiment, datamodule=data)
+    except SIGTERMException:
+        sys.exit(f"Terminated near step {experiment.step:,}.")
+    except SystemExit as stop:
+        if not isinstance(stop.__context__, KeyboardInterrupt):
+            raise
+        signal.signal(signal.SIGINT, on_interrupt)
+        raise KeyboardInterrupt(f"Interrupted near step {experiment.step:,}.") from None
 
 
 def train(
@@ -68,9 +83,7 @@ def train(
             enable_progress_bar=False,
         )
         try:
-            trainer.fit(experiment, datamodule=data)
-        except SIGTERMException:
-            sys.exit(f"Terminated at step {experiment.step:,}.")  # Lightning would exit with 0.
+            _fit(trainer, experiment, data)
         finally:
             result = experiment.result()
             if folder:

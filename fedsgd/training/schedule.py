@@ -95,7 +95,7 @@ class Schedule:
             return call()
         except FedSGDError:
             raise
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, TypeError, KeyError, ZeroDivisionError) as error:
             raise SettingError(f"scheduler: {error}") from error
 
     def _next_values(self, scheduled: _Scheduled) -> list[Any]:

@@ -85,7 +85,8 @@ class Simulation:
             "train": 0.0,
         }
         self.step, self._block_steps = 0, 0
-        self.weights = problem.model.weights().expand(recipe.runs, self._models, -1)
+        self.start = problem.model.weights()
+        self.weights = self.start.expand(recipe.runs, self._models, -1)
 
     def _budget_metrics(self) -> None:
         size, batch = self.problem.model.size, getattr(self.recipe.sampler, "batch_size", 1)

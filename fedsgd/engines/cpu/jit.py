@@ -12,6 +12,7 @@ import llvmlite
 import llvmlite.binding as llvm
 import torch
 
+from fedsgd import checks
 from fedsgd.engines.cpu.function import Function
 from fedsgd.engines.ir import Graph
 from fedsgd.engines.primitives import Column, Memory
@@ -87,6 +88,11 @@ class Kernel:
         processor = host_processor()
         function = Function(graph, memory, _vector_bytes(processor[1]), runs_per_thread)
         self.text, self._interface = function.text, function.interface
+        checks.fits_in_memory(
+            "The working values of one step",
+            self._interface.scratch_bytes,
+            "Lower the batch size or the cohort.",
+        )
         self._library = _load(self.text, processor)
         self._call = _SIGNATURE(self._library.get_function_address("kernel"))
         sources = self._interface.inputs.values()
@@ -100,4 +106,4 @@ class Kernel:
         pointers = self._addresses.data_ptr(), self._constants.data_ptr(), scratch.data_ptr()
         if code := self._call(*pointers, first_run, end_run):
             reason = list(self._interface.failures)[code - 1]
-            raise FedSGDError(f"The compiled step stopped because {reason}. The eager engine shows where.")
+            raise FedSGDError(f"The step stopped because {reason}.")
