@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.func import functional_call, vmap
 
 from fedsgd.errors import SettingError
 
+T = TypeVar("T")
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 _CHUNK = 2**19  # Rows times models that are evaluated at once.
@@ -34,11 +35,30 @@ def over_rows(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         return torch.stack([function(*rows) for rows in zip(*tensors, strict=True)])
 
 
+def copy_of(module: nn.Module) -> nn.Module:
+    """A deep copy that keeps what users have noted on the parameters, such as `p.lr_scale`."""
+    twin = copy.deepcopy(module)
+    for old, new in zip(module.parameters(), twin.parameters(), strict=True):
+        vars(new).update(vars(old))
+    return twin
+
+
+class _Scope(nn.Module):
+    """Lets `functional_call` swap a module's parameters for the length of any function."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, function: Callable[[], T]) -> T:
+        return function()
+
+
 class FlatModel:
     """Calls `module` with its trainable parameters taken from a vector w, in their own order."""
 
     def __init__(self, module: nn.Module, loss: Loss | None) -> None:
-        self.module, self._loss = module, loss
+        self.module, self._loss, self._scope = module, loss, _Scope(module)
         if loss is None and not callable(getattr(module, "loss", None)):
             raise SettingError(
                 f"{type(module).__name__} has no method loss(output, target); add one, or give `loss`"
@@ -55,6 +75,7 @@ class FlatModel:
             for name, p in layer.named_parameters(prefix, recurse=False, remove_duplicate=False)
             if id(p) in places
         }
+        self.attributes = tuple(dict(vars(p)) for p in trainable.values())
         self.size = sum(shape.numel() for shape in self.shapes)
         self.dtype = next(iter(trainable.values())).dtype
 
@@ -74,14 +95,20 @@ class FlatModel:
     def for_evaluation(self, dtype: torch.dtype) -> "FlatModel":
         """A copy in this dtype, with dropout and the like switched off."""
         loss = copy.deepcopy(self._loss).to(dtype) if isinstance(self._loss, nn.Module) else self._loss
-        return FlatModel(copy.deepcopy(self.module).to(dtype).eval(), loss)
+        return FlatModel(copy_of(self.module).to(dtype).eval(), loss)
 
-    def _call(self, parameters: Sequence[Tensor], features: Tensor) -> Any:
-        values = {name: parameters[place] for name, place in self._holders.items()}
-        return functional_call(self.module, values, (features,), tie_weights=False)
+    def holding(self, parameters: Sequence[Tensor], function: Callable[[], T]) -> T:
+        """`function()`, while the module has these parameters. A loss may use them, as well as `forward`."""
+        for parameter, attributes in zip(parameters, self.attributes, strict=True):
+            vars(parameter).update(attributes)
+        values = {f"module.{name}": parameters[place] for name, place in self._holders.items()}
+        return functional_call(self._scope, values, (function,), tie_weights=False)
+
+    def at(self, w: Tensor, function: Callable[[], T]) -> T:
+        return self.holding(split(w, self.shapes), function)
 
     def output(self, w: Tensor, features: Tensor) -> Any:
-        return self._call(split(w, self.shapes), features)
+        return self.at(w, lambda: self.module(features))
 
     def loss(self, output: Any, targets: Tensor) -> Tensor:
         return (self._loss or self.module.loss)(output, targets)  # type: ignore[operator]
@@ -90,8 +117,11 @@ class FlatModel:
         """The gradient of the batch's mean loss, without the penalty."""
         parameters = [piece.detach().requires_grad_() for piece in split(w, self.shapes)]
         with torch.enable_grad():
-            loss = self.loss(self._call(parameters, features), targets)
-        return join(torch.autograd.grad(loss, parameters, materialize_grads=True))
+            loss = self.holding(parameters, lambda: self.loss(self.module(features), targets))
+        slopes = torch.autograd.grad(loss, parameters, allow_unused=True)
+        return join(
+            [torch.zeros_like(p) if g is None else g for p, g in zip(parameters, slopes, strict=True)]
+        )
 
 
 class Risk:
@@ -123,13 +153,16 @@ class Risk:
         """The weighted mean of one value for each row."""
         return values.mean() if self.weights is None else values @ self.weights
 
-    def loss_of(self, output: Any) -> Tensor:
+    def loss_of(self, w: Tensor, output: Any) -> Tensor:
+        return self.model.at(w, lambda: self._loss_of(output))
+
+    def _loss_of(self, output: Any) -> Tensor:
         if self.weights is None:
             return self.model.loss(output, self.targets)
         return self.mean(over_rows(self.model.loss, output[:, None], self.targets[:, None]))
 
     def mean_loss(self, w: Tensor) -> Tensor:
-        return self.loss_of(self.output(w))
+        return self.model.at(w, lambda: self._loss_of(self.model.module(self.features)))
 
     def penalty(self, w: Tensor) -> Tensor:
         return self.model.l2 / 2 * w.square().sum(-1)

@@ -314,7 +314,8 @@ def test_an_index_out_of_range_stops_the_kernel():
         (lambda x: x * float(x.numpy()[0, 0] > 0), "out of PyTorch"),
         (lambda x: torch.tensor([x[0, 0], x[1, 1]]), "torch.stack"),
         (lambda x: x + torch.randn_like(x), "generators"),
-        (lambda x: x[x[0].argmax()].add_(1) + x, "row picked"),
+        (lambda x: x[x[0].argmax()] + x.add_(1), "row picked"),
+        (lambda x: x[:, [x[0].argmax()]], "list of tensors"),
     ],
 )
 def test_what_cannot_be_compiled_is_refused(function, reason):

@@ -88,6 +88,20 @@ def test_one_cycle_moves_the_momentum_too():
     )
 
 
+def test_an_optimizer_sees_notes_on_parameters_and_the_schedulers_initial_lr():
+    class Decoupled(Optimizer):
+        def update(self, param, grad, state, group):
+            param -= getattr(param, "scale", 1) * group["lr"] * (grad + param / group["initial_lr"] / 10)
+
+    model, scheduler = LinearRegression(features=2), partial(lr_scheduler.ExponentialLR, gamma=0.9)
+    model.weight.scale = 3
+    trained = in_training(model, optimizer=Decoupled(lr=0.05), scheduler=scheduler, steps=20, engine="fused")
+    optimizer = Decoupled(model.parameters(), lr=0.05)
+    torch.testing.assert_close(
+        trained, by_hand(model, optimizer, 20, scheduler(optimizer)), rtol=0, atol=1e-12
+    )
+
+
 def test_federated_resets_optimizer_state_unless_told_to_keep_it():
     model, momentum = LinearRegression(features=2), partial(torch.optim.SGD, lr=0.05, momentum=0.9)
     reset, kept = (

@@ -10,6 +10,7 @@ from torch import nn
 import fedsgd
 from fedsgd.cooperation import SCAFFOLD, Alone, Centralized, DIGing, Federated, TokenWalk
 from fedsgd.datamodules import SyntheticLinear
+from fedsgd.engines import loop
 from fedsgd.models import LinearRegression
 from fedsgd.optim import GradientDescent
 from fedsgd.samplers import Sampler
@@ -23,7 +24,8 @@ LIFTED = [
         rules.Clipped,
     ),
     *(rules.NumPyScalars, rules.ImportedSqrt, rules.ShortMemory, rules.Anchored, rules.Lookahead),
-    *(rules.ClosureCounter, rules.ReadsGlobals),
+    *(rules.ClosureCounter, rules.ReadsGlobals, rules.NotesOnTheParameter, rules.FlagByIdentity),
+    *(rules.CoordinateDescent, rules.TorchUtilities),
 ]
 STEPS_DOWN = {
     rules.PythonRandom: "the generator of `random`",
@@ -38,7 +40,10 @@ STEPS_DOWN = {
     rules.ReadsTheClock: "time.time",
     rules.GrowingHistory: "history",
     rules.ThroughNumPy: "out of PyTorch (numpy) (user_rules.py:",
-    rules.SwallowsErrors: "plain Python number",
+    rules.SwallowsErrors: "out of PyTorch (__float__)",
+    rules.MasterWeights: "keeps a .grad",
+    rules.TestsTheType: "type()",
+    rules.LegacyConstructor: "out of PyTorch",
     rules.AliasesItsParameter: "share memory",
 }
 
@@ -86,7 +91,8 @@ def test_a_ten_line_rule_is_fused_under_every_cooperation(cooperation):
 def test_a_global_changed_between_trainings_is_seen():
     rules.reset()
     rules.RATE = 0.06
-    assert_same_weights(train(optimizer=rules.ReadsGlobals), train(optimizer=GradientDescent(lr=0.04)))
+    assert_same_weights(train(optimizer=rules.ReadsGlobals, rules.NotesOnTheParameter, rules.FlagByIdentity),
+    *(rules.CoordinateDescent, rules.TorchUtilities), train(optimizer=GradientDescent(lr=0.04)))
 
 
 @pytest.mark.parametrize(
@@ -118,6 +124,37 @@ class Huber(LinearRegression):
 
 def test_a_loss_with_python_branches_is_fused():
     assert both(model=Huber(), metrics=["risk", "msd"])[0] == "fused"
+
+
+def test_a_custom_backward_that_leaves_pytorch_steps_down():
+    class Gate(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(context, grad):
+            return grad * torch.from_numpy(abs(grad.numpy()) < 1)
+
+    class Gated(LinearRegression):
+        def forward(self, features):
+            return Gate.apply(super().forward(features))
+
+    assert "out of PyTorch" in both(model=Gated(), optimizer=GradientDescent(lr=0.02))[1]
+
+
+def test_changing_a_carry_in_place_does_not_reach_the_servers_weights():
+    class InPlace(Federated):
+        def work(self, w, state, agent, slot):
+            def descend(_, x):
+                x -= 0.02 * self.learner.gradient(x, agent).value
+                return x
+
+            return loop(self.local_steps, descend, w) - w
+
+    expected = train(cooperation=Federated(3), optimizer=GradientDescent(lr=0.02), steps=30)
+    for engine in ("eager", "fused"):
+        assert_same_weights(train(cooperation=InPlace(3), steps=30, engine=engine), expected)
 
 
 def test_a_model_that_counts_its_calls_steps_down():

@@ -140,7 +140,7 @@ def test_a_fusion_rule_and_a_network_method_are_short_subclasses():
 
     class Diffusion(NetworkMethod):
         def step(self, w, state):
-            return self.mix(self.apply(w, self.gradient(w))), state
+            return self.mix(self.adapt(w)), state
 
     for cooperation in (Greedy(2), Diffusion("path")):
         fused, eager = (
@@ -202,6 +202,39 @@ def test_frozen_and_tied_weights():
     torch.testing.assert_close(result.model.state_dict(), model.state_dict())
 
 
+@pytest.mark.parametrize("engine", ["eager", "fused"])
+def test_a_loss_may_use_the_models_parameters(engine):
+    class Ridge(LinearRegression):
+        def loss(self, output, target):
+            return super().loss(output, target) + 0.3 / 2 * self.weight.square().sum()
+
+    settings = {"optimizer": GradientDescent(lr=0.05), "steps": 40, "metrics": None, "engine": engine}
+    own, built_in = train(Ridge(bias=False), **settings), train(LinearRegression(0.3, bias=False), **settings)
+    np.testing.assert_allclose(own.curves, built_in.curves, atol=1e-12)
+
+
+def test_a_missing_sample_leaves_a_diffusing_agents_weights_alone():
+    class Diffusion(NetworkMethod):
+        def step(self, w, state):
+            return self.mix(self.adapt(w)), state
+
+    model = LinearRegression(features=3, bias=False)
+    nn.init.ones_(model.weight)
+    decaying = partial(torch.optim.SGD, lr=0.1, weight_decay=1)
+    result = train(
+        model, sampler=fedsgd.samplers.Bernoulli(1e-12), optimizer=decaying, cooperation=Diffusion()
+    )
+    np.testing.assert_allclose(result.weights, 1)
+
+
+class SelfClipping(LinearRegression):
+    def forward(self, features):
+        self.weight.data = self.weight.data.clamp(-1, 1)
+        return super().forward(features)
+
+
+HOOKED = LinearRegression(features=3)
+HOOKED.weight.register_hook(torch.sign)
 FLAT = nn.Sequential(nn.Linear(3, 1), nn.Flatten(0))
 
 
@@ -238,6 +271,16 @@ FLAT = nn.Sequential(nn.Linear(3, 1), nn.Flatten(0))
         ({"model": nn.Linear(7, 1), "loss": nn.MSELoss()}, "cannot take features"),
         ({"metrics": ["accuracy"]}, "has no accuracy"),
         ({"runs": 10**12}, "Lower runs"),
+        ({"model": HOOKED}, "gradient hook"),
+        ({"model": SelfClipping()}, "changes its own buffers or parameters"),
+        (
+            {"model": FLAT, "loss": lambda o, t: (o - t).abs().mean() + FLAT[0].bias.sum()},
+            "through a closure",
+        ),
+        (
+            {"model": FLAT, "loss": nn.MSELoss(), "optimizer": lambda _: torch.optim.SGD(FLAT.parameters())},
+            "trains a copy",
+        ),
         ({"lr": 0.1}, "no setting 'lr'"),
         ({"optimizer": GradientDescent(momentum=0.9)}, "no setting 'momentum'"),
         ({"steps": 2.5}, "whole number"),

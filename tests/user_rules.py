@@ -256,3 +256,47 @@ class AliasesItsParameter(Rule):
     def update(self, param, grad, state, group):
         previous = state.setdefault("previous", param.data)
         param -= group["lr"] * (grad + previous)
+
+
+class NotesOnTheParameter(Rule):
+    def update(self, param, grad, state, group):
+        param.calls = getattr(param, "calls", 0) + 1
+        param -= grad / (20 + param.calls)
+
+
+class FlagByIdentity(Rule):
+    def update(self, param, grad, state, group):
+        self.is_warm = group["step"] > 10
+        param -= (0.001 if self.is_warm is False else 0.03) * grad
+
+
+class CoordinateDescent(Rule):
+    def update(self, param, grad, state, group):
+        steepest = grad.view(-1).abs().argmax()
+        param.view(-1)[steepest] -= group["lr"] * grad.view(-1)[steepest]
+
+
+class TorchUtilities(torch.optim.Adam):
+    def __init__(self, params):
+        super().__init__(params, lr=0.01, foreach=True)
+
+    def step(self, closure=None):
+        torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 0.5)
+        super().step()
+
+
+class MasterWeights(Rule):
+    def update(self, param, grad, state, group):
+        master = state.setdefault("master", param.clone())
+        master.grad = grad.clone() if master.grad is None else 0.5 * master.grad + grad
+        param -= group["lr"] * master.grad
+
+
+class TestsTheType(Rule):
+    def update(self, param, grad, state, group):
+        param -= (0.02 if type(group["step"]) is int else 0) * grad
+
+
+class LegacyConstructor(Rule):
+    def update(self, param, grad, state, group):
+        param -= group["lr"] * grad.view(-1)[torch.LongTensor([grad.argmax()])].sum()

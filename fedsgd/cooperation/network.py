@@ -12,7 +12,7 @@ from fedsgd.samplers import Gradient
 
 
 class NetworkMethod(OnGraph):
-    """A subclass writes `start` and `step` on agents stacked in rows, with the three methods below.
+    """A subclass writes `start` and `step` on agents stacked in rows, with the methods below.
 
     The combination matrix W is the graph's Metropolis matrix.
     """
@@ -44,6 +44,10 @@ class NetworkMethod(OnGraph):
     def gradient(self, w: Tensor) -> Tensor:
         """Each agent's gradient at its own row of w, on its next batch. It is zero if none arrived."""
         return each(self.agents, lambda k: self.scaled_gradient(w[k], k).value)
+
+    def adapt(self, w: Tensor) -> Tensor:
+        """Each row of w after one update on its agent's next batch. It stays if none arrived."""
+        return each(self.agents, lambda k: self.learner.apply(w[k], self.scaled_gradient(w[k], k), k))
 
     def apply(self, w: Tensor, directions: Tensor) -> Tensor:
         """Each row of w after its agent's optimizer has taken that row of `directions` as a gradient."""

@@ -26,8 +26,10 @@ def _equal(first: Graph, second: Graph) -> bool:
         if (a.op, a.shape, a.dtype) != (b.op, b.shape, b.dtype) or tuple(map(twin.get, a.args)) != b.args:
             return False
         if a.op == "memory":
-            return a.detail.data_ptr() == b.detail.data_ptr() or a.detail.equal(b.detail)
-        return a.op in ("loop", "each") or a.detail == b.detail
+            return a.detail.data_ptr() == b.detail.data_ptr() or a.detail.view(torch.uint8).equal(
+                b.detail.view(torch.uint8)
+            )
+        return a.op in ("loop", "each") or repr(a.detail) == repr(b.detail)
 
     return len(left) == len(right) and all(map(alike, left, right))
 
@@ -51,10 +53,10 @@ class FusedEngine(Engine):
         self.compile_seconds = 0.0
         self._compile()
 
-    def _trace(self) -> Graph:
+    def _trace(self, filler: float) -> Graph:
         try:
             self._watch = Watch(self._parts, self._ignored)
-            graph = trace(self.program, self._seed, self._watch)
+            graph = trace(self.program, self._seed, self._watch, filler)
         except Exception as error:
             # Any other error may come from the placeholders. If it is real, it recurs eagerly.
             cause = str(error) if isinstance(error, FedSGDError) else f"tracing it raised {error!r:.200}"
@@ -64,9 +66,11 @@ class FusedEngine(Engine):
 
     def _compile(self) -> None:
         started = time.perf_counter()
-        graph = self._trace()
-        if not _equal(graph, self._trace()):
-            raise Untraceable("it does something different each time, for a reason that lies outside PyTorch")
+        graph = self._trace(torch.nan)
+        if not _equal(graph, self._trace(1e30)):
+            raise Untraceable(
+                "two traces of it differ, as when it reads a tensor outside PyTorch or keys its state by id()"
+            )
         self.kernel = Kernel(graph, self.memory, runs_per_thread=self.runs // self.threads)
         self.compile_seconds += time.perf_counter() - started
 

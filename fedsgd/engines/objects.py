@@ -70,6 +70,11 @@ def _slots(item: Any) -> dict[str, Any]:
 
 def members(item: Any) -> Members:
     """What the item holds, by name or position. Refuses an item whose state cannot be seen."""
+    is_container = isinstance(item, dict | list | deque | set | torch.Tensor)
+    return _contents(item) | ({"__dict__": vars(item)} if is_container and hasattr(item, "__dict__") else {})
+
+
+def _contents(item: Any) -> Members:
     if is_value(item) or isinstance(item, _FIXED) or type(item) is object:
         return {}
     if isinstance(item, dict):
@@ -84,7 +89,7 @@ def members(item: Any) -> Members:
         with untraced():
             if item.requires_grad:  # Its values are the step's own state.
                 return {"grad": item.grad if item.is_leaf else None}
-            return members(item.numpy())
+            return _contents(item.numpy())
     if isinstance(item, types.FunctionType):
         cells = dict(zip(item.__code__.co_freevars, item.__closure__ or (), strict=True))
         return {
@@ -119,7 +124,7 @@ def members(item: Any) -> Members:
 
 def refill(item: Any, contents: Members) -> None:
     """Make `members(item)` equal `contents` again."""
-    present = members(item)
+    present, contents = _contents(item), {k: v for k, v in contents.items() if not same(k, "__dict__")}
     if not differences(contents, present):
         return
     if isinstance(item, dict | set):

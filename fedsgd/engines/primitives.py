@@ -67,13 +67,14 @@ class Machine:
         self.depth = 0
 
     def loop(self, count: Index, body: Callable[[Tensor, T], T], carry: T) -> T:
+        # Values pass in and out as copies, so that changing one in place never reaches another.
         for index in range(int(count)):
-            carry = body(torch.tensor(index), carry)
-        return carry
+            carry = body(torch.tensor(index), trees.copied(carry))
+        return trees.copied(carry)
 
     def each(self, ids: Tensor, body: Callable[[Tensor], Any], summed: bool) -> Any:
-        first = body(ids[0])
-        others = (trees.flatten(body(one)).values() for one in ids[1:])
+        first = trees.copied(body(ids[0].clone()))
+        others = (trees.flatten(body(one.clone())).values() for one in ids[1:])
         leaves = list(trees.flatten(first).values())
         if not summed:
             return trees.rebuild(first, [torch.stack(rows) for rows in zip(leaves, *others, strict=True)])
@@ -97,7 +98,7 @@ class Machine:
         return value
 
     def branching(self, function: Callable[[T], T], carry: T) -> T:
-        return function(carry)
+        return trees.copied(function(carry))
 
 
 _active: ContextVar[Machine | None] = ContextVar("machine", default=None)

@@ -33,7 +33,17 @@ _IGNORES_VALUES = frozenset(
 )
 _DIVISIONS = frozenset({"div", "floor_divide", "remainder", "fmod"})
 _ALSO_DECOMPOSED = (
-    *("_log_softmax", "_softmax", "gelu", "leaky_relu", "elu", "hardtanh", "native_layer_norm", "norm"),
+    *(
+        "_log_softmax",
+        "_softmax",
+        "gelu",
+        "leaky_relu",
+        "elu",
+        "hardtanh",
+        "native_layer_norm",
+        "native_group_norm",
+        "norm",
+    ),
     *("select_scatter", "repeat", "embedding", "isinf", "logaddexp", "lerp", "exp2"),
 )
 
@@ -76,7 +86,7 @@ class _Storage:
     owner: Tensor  # Held so that the storage's address is not reused during the trace.
     born: Region | None  # None: it existed before the trace.
     node: Node | None = None  # None: the real contents are the value.
-    read_only: bool = False
+    write_back: Callable[[], Any] | None = None
     stale: bool = False
     rows_taken: list["_Storage"] = field(default_factory=list)
 
@@ -84,8 +94,10 @@ class _Storage:
 class Recorder(TorchDispatchMode):
     """While active, turns each ATen operation on placeholders into nodes of `graph`."""
 
-    def __init__(self) -> None:
+    def __init__(self, filler: float) -> None:
+        """Real placeholders hold `filler`. Two traces with unlike fillers differ if one leaks into Python."""
         super().__init__()
+        self._filler = filler
         self.graph = Graph()
         self._storages: dict[int, _Storage] = {}
         self._memories: dict[tuple[int, torch.dtype], Tensor] = {}
@@ -124,9 +136,11 @@ class Recorder(TorchDispatchMode):
         """Whether the body being traced made this tensor, and so may change it."""
         return self._storage(tensor).born is self.graph.region
 
-    def mark_row_of(self, row: Tensor, base: Tensor) -> None:
-        """`row` is a copy where eager PyTorch gives a view, so no write may tell the two apart."""
-        self._storage(row).read_only = True
+    def mark_row_of(self, row: Tensor, base: Tensor, indices: list[Any]) -> None:
+        """`row` is a copy of `base[indices]` where eager PyTorch gives a view, so keep the two in step."""
+        with untraced():
+            whole, target = row.detach(), base.detach()
+        self._storage(row).write_back = lambda: aten.index_put_(target, indices, whole)
         self._storage(base).rows_taken.append(self._storage(row))
 
     def _view(self, whole: Node, tensor: Tensor) -> Node:
@@ -158,8 +172,6 @@ class Recorder(TorchDispatchMode):
 
     def _constant(self, tensor: Tensor, fresh: bool) -> Node:
         first = tensor[(0,) * tensor.dim()]
-        if fresh and tensor.isnan().any():
-            raise Untraceable("it computes with NaN, or reads a tensor's value outside PyTorch")
         if first == tensor[(-1,) * tensor.dim()] and (tensor == first).all():
             return self.graph.broadcast(self.graph.constant(first.item(), tensor.dtype), tuple(tensor.shape))
         if fresh and tensor.dtype == torch.int64 and tensor.dim() == 1 and (tensor.diff() == 1).all():
@@ -174,16 +186,17 @@ class Recorder(TorchDispatchMode):
         order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
         node = self.graph.broadcast(self.graph.cast(node, tensor.dtype), tuple(tensor.shape))
         self._storage(tensor, self.graph.region).node = self.graph.permute(node, order)
-        # Zero is a valid index, and NaN betrays any value that escapes into Python.
-        tensor.detach().fill_(torch.nan if tensor.is_floating_point() else 0)
+        tensor.detach().fill_(self._filler if tensor.is_floating_point() else self._filler > 0)
         return tensor
 
     def _assign(self, target: Tensor, source: Tensor) -> Tensor:
         storage = self._storage(target)
         if not self.is_local(target):
             raise Untraceable("it changes, in place, a tensor that lives outside the step's state")
-        if storage.read_only:
-            raise Untraceable("it changes, in place, a row picked by a tensor index")
+        if storage.stale:
+            raise Untraceable(
+                "it changes a row picked by a tensor index after changing the tensor it came from"
+            )
         if storage.node is None and not self.is_traced(source):
             target.copy_(source)
         else:
@@ -194,8 +207,14 @@ class Recorder(TorchDispatchMode):
             else:
                 offset = self.graph.constant(int(target.storage_offset()), torch.int64)
                 self._bind(flat, self.graph.scatter(self._node(flat), offset, value, target.stride()))
-        for row in storage.rows_taken:
+        outdated = list(storage.rows_taken)
+        if storage.write_back:
+            with self:
+                storage.write_back()
+        for row in outdated:
             row.stale = True
+            outdated += row.rows_taken
+        storage.stale = False
         return target
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -217,6 +236,8 @@ class Recorder(TorchDispatchMode):
             if all(storage_id(view) == storage_id(args[0]) for view in _tensors_in(views)):
                 return views
             return self._decompose(func, args, kwargs)
+        if name.startswith("_foreach_"):
+            return self._for_each(name.removeprefix("_foreach_"), args, kwargs)
         if func._schema.is_mutable:
             return self._mutate(func, name, args, kwargs)
         inputs = _tensors_in([*args, *kwargs.values()])
@@ -230,6 +251,17 @@ class Recorder(TorchDispatchMode):
         if func.namespace == "aten" and name in RULES:
             return self._lower(func, name, args, kwargs)
         return self._decompose(func, args, kwargs)
+
+    def _for_each(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor] | None:
+        """An operation on lists of tensors, as one operation for each."""
+        operation = torch.linalg.vector_norm if name == "norm" else getattr(Tensor, name)
+        columns = [x if isinstance(x, list) else [x] * len(args[0]) for x in args]
+        with self:
+            if name.startswith("addc") and len(columns) == 4:
+                results = [operation(*row[:3], value=row[3]) for row in zip(*columns, strict=True)]
+            else:
+                results = [operation(*row, **kwargs) for row in zip(*columns, strict=True)]
+        return None if name.endswith("_") else results
 
     def _mutate(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         if name == "copy_":
@@ -254,15 +286,21 @@ class Recorder(TorchDispatchMode):
             trees.map_tree(lambda _, x: self._node(x) if isinstance(x, Tensor) else x, value)
             for value in values[: _arity(name)]
         ]
-        if any(x != x for x in operands if isinstance(x, float)):
-            raise Untraceable("it computes with NaN, or reads a tensor's value outside PyTorch")
-        if name in _DIVISIONS and isinstance(args[1], Tensor):
-            args = [args[0], torch.ones_like(args[1]), *args[2:]]
-        outputs = func(*args, **kwargs)
+        examples = [self._example(x, 0) for x in args]
+        if name in _DIVISIONS:
+            examples[1] = self._example(args[1], 1)
+        outputs = func(*examples, **kwargs)
         nodes = RULES[name](self.graph, outputs, *operands)
         for output, node in zip(_tensors_in(outputs), trees.flatten(nodes).values(), strict=True):
             self._bind(output, node)
         return outputs
+
+    def _example(self, value: Any, number: int) -> Any:
+        """A stand-in for whole-number placeholders, on which the real operation cannot fail."""
+        if isinstance(value, list | tuple):
+            return [self._example(entry, number) for entry in value]
+        is_whole = isinstance(value, Tensor) and not value.is_floating_point() and self.is_traced(value)
+        return torch.full_like(value, number) if is_whole else value
 
     def _decompose(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with self:

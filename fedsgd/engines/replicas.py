@@ -59,6 +59,7 @@ class _Walk:
             return item
         self.paths[id(item)] = path
         if isinstance(item, Tensor):
+            self(vars(item), f"{path}/attributes")
             return self.visit(path, item)
         self._watch_code_of(item)
         self.structure[path] = type(item), getattr(item, "__code__", None), getattr(item, "__name__", None)
@@ -182,6 +183,8 @@ class Replicas(Unwatched, Generic[Replica]):
                     return leaf
             if isinstance(leaf, Tensor) and storages.setdefault(storage_id(leaf), path) != path:
                 raise Untraceable(f"its tensors {storages[storage_id(leaf)]} and {path} share memory")
+            if isinstance(leaf, Tensor) and leaf.is_leaf and leaf.grad is not None:
+                raise Untraceable(f"it keeps a .grad on its own tensor {path}")
             row = tensor_of(leaf)
             after.fixed[path] = Tensor if isinstance(leaf, Tensor) else Number
             after.lifted[path] = Column(

@@ -21,7 +21,7 @@ from fedsgd.engines import trees
 from fedsgd.engines.primitives import machine
 from fedsgd.engines.refusal import Untraceable
 
-_KINDS = {torch.float64: float, torch.int64: int, torch.bool: bool}
+_KINDS = {torch.float64: float, torch.int64: int}
 _PLAIN = (int, float, np.float64, np.int64, np.bool_)
 
 
@@ -29,22 +29,29 @@ def tensor_of(value: Any) -> Tensor:
     return value.tensor if type(value) is Number else trees.as_tensor(value)
 
 
+def number_from(tensor: Tensor) -> Any:
+    """`tensor.item()`. A bool is decided on the spot, since code may test it with `is True`."""
+    return machine().decide(tensor) if tensor.dtype == torch.bool else Number(tensor)  # type: ignore[attr-defined]
+
+
 def _arithmetic(name: str, left: Any, right: Any) -> Any:
     if not all(isinstance(x, _PLAIN) for x in (left, right)):
         return NotImplemented
     x, y = tensor_of(left), tensor_of(right)
     operation = getattr(operator, name)
-    if name in ("and_", "or_"):
-        return Number(operation(x, y))
     whole = not (x.is_floating_point() or y.is_floating_point() or name in ("truediv", "pow"))
     x, y = (x.long(), y.long()) if whole else (x.double(), y.double())
     if name in ("truediv", "floordiv", "mod") and type(right) is Number:
-        y = machine().require(y, y != 0, "a Python number was divided by zero")
+        y = machine().require(
+            y, y != 0, "a Python number was divided by zero, which only the eager engine can catch"
+        )
+    if name in ("floordiv", "mod") and not whole:  # A power of integers is held as a float.
+        x = machine().require(x, x.abs() < 2.0**53, "a Python number outgrew 53 bits before % or //")
     result = operation(x, y)
     if whole and name in ("add", "sub", "mul"):
         fits = operation(x.double(), y.double()).abs() < 2.0**62
         result = machine().require(result, fits, "a Python integer outgrew 64 bits")
-    return Number(result)
+    return number_from(result)
 
 
 def _unknown(use: str) -> Callable[..., NoReturn]:
@@ -55,20 +62,18 @@ def _unknown(use: str) -> Callable[..., NoReturn]:
 
 
 class Number:
-    """An int, float or bool, held as a traced scalar tensor."""
+    """An int or a float, held as a traced scalar tensor."""
 
     def __init__(self, tensor: Tensor) -> None:
         dtype = torch.float64 if tensor.is_floating_point() else torch.int64
-        self.tensor = (
-            tensor.detach().reshape(()).to(torch.bool if tensor.dtype == torch.bool else dtype, copy=True)
-        )
+        self.tensor = tensor.detach().reshape(()).to(dtype, copy=True)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return _KINDS[self.tensor.dtype]  # So that isinstance(t, int) answers as it does in Python.
 
     def __bool__(self) -> bool:
-        return bool(self.tensor)
+        return bool(self != 0)
 
     def __neg__(self) -> "Number":
         return _arithmetic("mul", self, -1)
@@ -99,7 +104,7 @@ class Number:
         name = {"power": "pow", "absolute": "abs"}.get(ufunc.__name__, ufunc.__name__)
         if method != "__call__" or options or not hasattr(torch, name) or any(map(_is_array, inputs)):
             self.__array__()
-        return Number(getattr(torch, name)(*(tensor_of(x).double() for x in inputs)))
+        return number_from(getattr(torch, name)(*(tensor_of(x).double() for x in inputs)))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -127,12 +132,13 @@ def call_with_numbers(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     beside = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
     widest = max(beside, key=lambda x: (x.is_floating_point(), x.dim() > 0, x.itemsize), default=None)
 
-    def convert(value: Any) -> Any:
-        if type(value) is not Number:
-            return value
+    def weak(value: Any) -> Tensor:
         example = value.__class__(1)
         dtype = torch.tensor(example).dtype if widest is None else torch.result_type(widest, example)
-        return value.tensor.to(kwargs.get("dtype") or dtype, copy=True)
+        return tensor_of(value).to(kwargs.get("dtype") or dtype, copy=True)
+
+    def convert(value: Any) -> Any:
+        return weak(value) if type(value) is Number else value
 
     if name in ("tensor", "as_tensor") and type(args[0]) is Number:
         return convert(args[0])
@@ -141,15 +147,17 @@ def call_with_numbers(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return func(*shape, value.__class__(1), **kwargs).fill_(value.tensor)
     if any(type(x) is not Number and has_numbers(x) for x in args):
         raise Untraceable(f"it gives {name} a list of numbers that change from step to step")
+    if name in ("add", "sub") and len(args) == 3:  # The old form, x.add_(alpha, y).
+        args, kwargs = (args[0], args[2]), {"alpha": args[1]}
     operands = [convert(x) for x in args]
     options = {key: convert(value) for key, value in kwargs.items()}
     # These take no tensor for their factor, so it goes into the operand that it scales.
     factor = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}.get(name, "")
     if isinstance(options.get(factor), Tensor):
-        operands[1] = operands[1] * options.pop(factor)
-    if name in ("clamp", "clip"):  # Its bounds must be both tensors or both numbers.
-        operands = [tensor_of(x).to(operands[0].dtype) if x is not None else x for x in operands]
-        options = {key: tensor_of(x).to(operands[0].dtype) for key, x in options.items() if x is not None}
+        operands[1] = tensor_of(operands[1]).to(options[factor].dtype) * options.pop(factor)
+    if name in ("clamp", "clip") and isinstance(args[0], Tensor):  # Its bounds must be of one kind.
+        operands = [x if x is None or isinstance(x, Tensor) else weak(x) for x in operands]
+        options = {key: x if x is None or isinstance(x, Tensor) else weak(x) for key, x in options.items()}
     return func(*operands, **options)
 
 
@@ -161,7 +169,7 @@ def _lifted(plain: Callable[..., Any], traced: Callable[..., Tensor]) -> Callabl
             or not any(type(x) is Number or isinstance(x, Tensor) for x in args)
         ):
             return plain(*args, **kwargs)
-        return Number(traced(*(tensor_of(x).double() for x in args)))
+        return number_from(traced(*(tensor_of(x).double() for x in args)))
 
     return either
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from fedsgd.engines import trees
@@ -13,7 +14,14 @@ from fedsgd.engines.ir import Graph, Node, unshaped
 from fedsgd.engines.primitives import Column, Index, Machine, Memory, running_on, when
 from fedsgd.engines.recorder import Recorder
 from fedsgd.engines.refusal import Untraceable, unswallowed
-from fedsgd.engines.scalars import Number, call_with_numbers, has_numbers, math_on_numbers, tensor_of
+from fedsgd.engines.scalars import (
+    Number,
+    call_with_numbers,
+    has_numbers,
+    math_on_numbers,
+    number_from,
+    tensor_of,
+)
 from fedsgd.engines.watch import Watch
 
 T = TypeVar("T")
@@ -21,7 +29,7 @@ T = TypeVar("T")
 MAX_BRANCHES = 100
 _EXPOSES_DATA = frozenset(
     {"numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage"}
-    | {"__repr__", "__format__", "__reduce_ex__", "apply_", "map_"}
+    | {"__repr__", "__format__", "__reduce_ex__", "apply_", "map_", "__index__", "__int__", "__float__"}
 )
 
 
@@ -42,10 +50,10 @@ class _Path:
 class Tracer(Machine):
     tracing = True
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: Watch, filler: float) -> None:
         super().__init__(Memory(0))
         self.watch = watch
-        self.recorder = Recorder()
+        self.recorder = Recorder(filler)
         self.graph = self.recorder.graph
         self._path: _Path | None = None
         self._branches = 0
@@ -153,7 +161,7 @@ class Tracer(Machine):
     def branching(self, function: Callable[[T], T], carry: T, answers: tuple[bool, ...] = ()) -> T:
         carry, condition = self.follow(function, carry, answers)
         if condition is None:
-            return carry
+            return trees.copied(carry)
         self._branches += 1
         if self._branches > MAX_BRANCHES or len(answers) > 20:
             raise Untraceable("it branches on tensors' values too many times, perhaps in a `while` loop")
@@ -177,6 +185,17 @@ class _PythonBoundary(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in ("__getitem__", "__setitem__") and self._traced(args[1]):
             return self._subscript(*args)
+        if (
+            func is torch.autograd.grad
+            and kwargs.get("grad_outputs") is None
+            and not kwargs["materialize_grads"]
+        ):
+            # Given edges and not tensors, it leaves this mode on for users' hooks and backward functions.
+            outputs, inputs = (
+                [get_gradient_edge(x) if isinstance(x, Tensor) else x for x in xs] for xs in args
+            )
+            with self:
+                return func(outputs, inputs, **kwargs)
         if has_numbers(*args, *kwargs.values()):
             return call_with_numbers(func, args, kwargs)
         if name == "__set__" and func.__self__.__name__ == "data" and not self.recorder.is_local(args[0]):
@@ -186,7 +205,9 @@ class _PythonBoundary(TorchFunctionMode):
                 raise Untraceable(f"it calls {name} on a list of tensors, where torch.stack would compile")
         elif args and isinstance(args[0], Tensor) and self._traced(args[0]):
             if name == "item" and args[0].numel() == 1:
-                return Number(args[0])
+                return number_from(args[0])
+            if name == "__deepcopy__" and type(args[0]) is Tensor and not args[0].requires_grad:
+                return args[0].clone()
             if name == "__bool__" and args[0].numel() == 1:
                 return self.tracer.decide(args[0])
             if name in _EXPOSES_DATA:
@@ -202,6 +223,8 @@ class _PythonBoundary(TorchFunctionMode):
         if is_mask and value and tensor_of(value[0]).dim() == 0:
             return base.masked_fill_(index, tensor_of(value[0]).to(base.dtype))
         entries = index if isinstance(index, tuple) else (index,)
+        if any(type(x) is list and self._traced(x) for x in entries):
+            raise Untraceable("it indexes with a list of tensors, where torch.stack would compile")
         indices = [None if isinstance(x, slice) and x == slice(None) else x for x in entries]
         if None in [x for x in entries if not isinstance(x, Tensor | Number)] or not all(
             x is None or isinstance(x, Tensor | int) for x in indices
@@ -215,7 +238,7 @@ class _PythonBoundary(TorchFunctionMode):
             return torch.ops.aten.index_put_(base, tensors, tensor_of(value[0]).to(base.dtype))
         picked = torch.ops.aten.index(base, tensors)
         if all(scalars):
-            self.recorder.mark_row_of(picked, base)
+            self.recorder.mark_row_of(picked, base, [x if x is None else x.clone() for x in tensors])
         return picked
 
 
@@ -231,9 +254,9 @@ def _recording(tracer: Tracer) -> Iterator[None]:
         yield
 
 
-def trace(program: Callable[[], None], seed: Tensor, watch: Watch) -> Graph:
+def trace(program: Callable[[], None], seed: Tensor, watch: Watch, filler: float) -> Graph:
     """Record one call of `program`. Whatever it did to the watched Python state is undone."""
-    tracer = Tracer(watch)
+    tracer = Tracer(watch, filler)
     try:
         with _recording(tracer):
             tracer.seed = tracer.read_shared(seed, 0)

@@ -43,6 +43,10 @@ def tensors(tree: Any) -> Any:
     return map_tree(lambda _, leaf: as_tensor(leaf), tree)
 
 
+def copied(tree: Any) -> Any:
+    return map_tree(lambda _, leaf: leaf.clone(), tree)
+
+
 def layout(tree: Any) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """The shape and dtype of each leaf, which state must keep from step to step."""
     return {path: (tuple(leaf.shape), leaf.dtype) for path, leaf in flatten(tree).items()}

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedsgd.engines.objects import Members, differences, is_value, members, refill
+from fedsgd.engines.objects import Members, differences, is_value, members, refill, same
 from fedsgd.engines.primitives import SharedTable, Table
 from fedsgd.engines.refusal import Untraceable, is_library
 from fedsgd.engines.scalars import STAND_INS, original
@@ -53,7 +53,9 @@ def _subset(namespace: Any, names: frozenset[str] | None) -> Members:
 class Watch:
     """A snapshot of everything that can be reached from `roots`, a dict by name."""
 
-    def __init__(self, roots: dict[str, Any], ignored: tuple[type, ...] = ()) -> None:
+    def __init__(self, roots: dict[str, Any], ignored: tuple[type, ...] = (), strict: bool = True) -> None:
+        """Unless `strict`, it passes over whatever it cannot see into."""
+        self._strict = strict
         self._ignored = (Unwatched, Table, SharedTable, *ignored)
         self.math_imports: list[tuple[Any, str]] = []
         self._seen: dict[int, Any] = {}
@@ -78,6 +80,8 @@ class Watch:
                 continue
             self._seen[id(item)] = item
             if len(self._seen) > MAX_OBJECTS:
+                if not self._strict:
+                    return
                 raise Untraceable(f"it can reach over {MAX_OBJECTS:,} Python objects, too many to watch")
             if isinstance(item, type):
                 if not is_library(item.__module__):
@@ -94,6 +98,8 @@ class Watch:
             try:
                 contents = members(item)
             except Untraceable as refusal:
+                if not self._strict:
+                    continue
                 refusal.args = (f"{refusal.args[0]} ({label})",)
                 raise
             self._records.append((label, partial(members, item), partial(refill, item), contents))
@@ -128,9 +134,14 @@ class Watch:
                     f"{module.__name__}.{k}": v for k, v in attributes.items() if _may_hold_state(module, v)
                 }
         outside = [label for label, value in found.items() if _comes_from_outside(value)]
+        in_step = in_step and self._strict
         if in_step and (outside := outside + sorted(global_names & {"open", "input"})):
             place = f"{function.__qualname__}, line {function.__code__.co_firstlineno}"
             raise Untraceable(f"it uses {outside[0]}, whose result comes from outside the step ({place})")
+        if in_step and "type" in global_names and global_names & {"int", "float"}:
+            raise Untraceable(
+                f"it may test a number with type(), where isinstance would compile ({function.__qualname__})"
+            )
         return [(label, value, in_step) for label, value in found.items()]
 
     def _search(self, label: str, namespace: Any, names: frozenset[str] | None) -> Members:
@@ -151,6 +162,11 @@ class Watch:
             ]
         self._records.append((label, partial(_subset, namespace, names), put_back, contents))
         return contents
+
+    def holds_id_of(self, item: Any) -> bool:
+        """Whether `id(item)` is among the watched keys, values or members of sets."""
+        held = (x for *_, contents in self._records for x in (*contents, *contents.values()))
+        return any(id(item) in x if isinstance(x, frozenset) else same(x, id(item)) for x in held)
 
     def change(self) -> str | None:
         """The name of something that is no longer as it was."""

@@ -7,6 +7,7 @@ sharpened until they no longer matter. Whatever cannot be verified is reported a
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -59,21 +60,24 @@ def looks_convex(risk: Risk) -> bool:
 def _has_pieces(risk: Risk) -> bool:
     """Whether the model's `pieces` describe the loss in use, which a subclass may have replaced."""
     pieces, sample = getattr(risk.model.module, "pieces", None), risk.on_rows(risk.spread_rows(64))
-    return pieces is not None and all(
-        torch.isclose(
-            sample.mean(torch.maximum(*pieces(output, sample.targets))), sample.loss_of(output), rtol=1e-10
-        )
-        for output in map(sample.output, probes(risk, 4))
-    )
+
+    def agrees(w: Tensor) -> bool:
+        from_pieces = torch.maximum(*pieces(sample.output(w), sample.targets))  # type: ignore[misc]
+        return bool(torch.isclose(sample.mean(from_pieces), sample.mean_loss(w), rtol=1e-10))
+
+    return pieces is not None and all(map(agrees, probes(risk, 4)))
 
 
 @torch.no_grad()
 def _design_matrix(risk: Risk) -> Tensor | None:
-    """X, if the model gives each row one score of the form Xw + c."""
+    """X, if the model gives each row one score of the form Xw + c, and the loss sees only those."""
     size = risk.model.size
     origin = risk.output(torch.zeros(size, dtype=torch.float64))
     if not isinstance(origin, Tensor) or origin.numel() != risk.rows:
         return None
+    with torch.enable_grad():
+        if risk.loss_of(probes(risk, 1)[0].requires_grad_(), origin).requires_grad:
+            return None
     design = (over_rows(risk.output, torch.eye(size, dtype=torch.float64)) - origin).reshape(size, -1).T
     is_affine = all(
         torch.allclose(design @ w, (risk.output(w) - origin).flatten(), atol=1e-9) for w in probes(risk, 3)
@@ -101,9 +105,9 @@ class _Solver:
         """For the risk with barriers of this width on its kinks and on the constraint."""
         risk = self.risk
 
-        def of_output(output: Tensor) -> Tensor:
+        def of_output(w: Tensor, output: Tensor) -> Tensor:
             if not self.kinked:
-                return risk.loss_of(output)
+                return risk.loss_of(w, output)
             first, second = risk.model.module.pieces(output, risk.targets)  # type: ignore[operator]
             return risk.mean(_soft_maximum(first, second, width))
 
@@ -115,11 +119,15 @@ class _Solver:
                 return point.matrix(at_once=max(1, 2**20 // risk.rows))
             output = risk.output(point.w).detach()
             # Each row's loss depends on its own score alone, so their Hessian is diagonal.
-            bends = Curvature(of_output, output).times(torch.ones_like(output)).flatten()
+            bends = (
+                Curvature(partial(of_output, point.w.detach()), output)
+                .times(torch.ones_like(output))
+                .flatten()
+            )
             return self.design.T * bends @ self.design + Curvature(of_weights, point.w).matrix(self.size)
 
         return Newton(
-            lambda w: of_output(risk.output(w)) + of_weights(w),
+            lambda w: (of_output(w, risk.output(w)) if self.kinked else risk.mean_loss(w)) + of_weights(w),
             hessian if self.forms_matrix else None,
             definite=bool(risk.model.l2 or constraint),
             budget=min(20_000, int(_PRODUCT_WORK / (risk.rows * self.size * (10 if width else 1)))),

@@ -39,7 +39,9 @@ class StreamLearner(Unwatched):
             sampler,
             constraint,
         )
-        self.optimizers = Replicas("optimizer", slots, partial(Stepper, optimizer, self.model.shapes, lr))
+        self.optimizers = Replicas(
+            "optimizer", slots, partial(Stepper, optimizer, self.model.shapes, self.model.attributes, lr)
+        )
         self._streams = Table("sampler", self.source.agents)
         self.step = torch.tensor(0)
         self.settings: Settings = ()

@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedsgd.engines.watch import Watch
 from fedsgd.errors import FedSGDError, SettingError
-from fedsgd.objective import join, split
+from fedsgd.objective import FlatModel, join, split
 from fedsgd.optim import Optimizer
 
 Factory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+# What the user has noted on each parameter.
+Attributes = Sequence[dict[str, Any]]
 # The values that a scheduler gives each parameter group for one step.
 Settings = Sequence[dict[str, Any]]
 
@@ -49,11 +52,31 @@ def as_factory(optimizer: Any, model: Any) -> Factory:
     return optimizer
 
 
-def example_optimizer(factory: Factory, w: Tensor, shapes: Sequence[torch.Size]) -> torch.optim.Optimizer:
+def _parameters(w: Tensor, shapes: Sequence[torch.Size], attributes: Attributes) -> list[nn.Parameter]:
+    params = [nn.Parameter(piece.clone()) for piece in split(w, shapes)]
+    for param, noted in zip(params, attributes, strict=True):
+        vars(param).update(noted)
+    return params
+
+
+def _refuse_ties_to(model: nn.Module, factory: Factory, optimizer: torch.optim.Optimizer) -> None:
+    """Each learner has parameters of its own, so code that names the model's would act on nothing."""
+    reached, made_from = (Watch({"optimizer": root}, strict=False) for root in (optimizer, factory))
+    for name, param in model.named_parameters():
+        if param.requires_grad and (
+            param in reached or reached.holds_id_of(param) or made_from.holds_id_of(param)
+        ):
+            raise SettingError(
+                f"The optimizer refers to the model's own parameter {name}, through a closure, a global or "
+                "its id, but each agent trains a copy. Use only the parameters that the optimizer is given."
+            )
+
+
+def example_optimizer(factory: Factory, model: FlatModel, given_model: Any) -> torch.optim.Optimizer:
     """One optimizer, built to check its settings and to read them."""
     try:
         with torch.random.fork_rng(devices=[]):
-            optimizer = factory([nn.Parameter(piece.clone()) for piece in split(w, shapes)])
+            optimizer = factory(_parameters(model.weights(), model.shapes, model.attributes))
     except FedSGDError:
         raise
     except (ValueError, TypeError) as error:
@@ -65,15 +88,24 @@ def example_optimizer(factory: Factory, w: Tensor, shapes: Sequence[torch.Size])
         raise SettingError(
             f"{type(optimizer).__name__} evaluates the loss itself, but cooperations hand it only a gradient"
         )
+    if isinstance(given_model, nn.Module):
+        _refuse_ties_to(given_model, factory, optimizer)
     return optimizer
 
 
 class Stepper:
     """One learner's optimizer, with parameters of its own. `lr` serves where a fedsgd optimizer has none."""
 
-    def __init__(self, factory: Factory, shapes: tuple[torch.Size, ...], lr: float | None, w: Tensor) -> None:
+    def __init__(
+        self,
+        factory: Factory,
+        shapes: tuple[torch.Size, ...],
+        attributes: Attributes,
+        lr: float | None,
+        w: Tensor,
+    ) -> None:
         self.shapes = shapes
-        self.params = [nn.Parameter(piece.clone()) for piece in split(w, shapes)]
+        self.params = _parameters(w, shapes, attributes)
         self.optimizer = factory(self.params)
         for group in self.optimizer.param_groups if isinstance(self.optimizer, Optimizer) else ():
             group["lr"] = lr if group["lr"] is None else group["lr"]
@@ -98,8 +130,9 @@ class Stepper:
                 raise SettingError("The optimizer changes its own lr, so it cannot also have a scheduler")
         for param in self.params:
             param.grad = None
-        for state in optimizer.state.values():
-            # torch counts steps in float32, which stops at 2**24.
+        # torch's own optimizers count steps in float32, which stops at 2**24.
+        is_torchs = any(cls.__module__.startswith("torch.") for cls in type(optimizer).__mro__[:-2])
+        for state in optimizer.state.values() if is_torchs else ():
             if isinstance(state, dict) and getattr(state.get("step"), "dtype", None) == torch.float32:
                 state["step"] = state["step"].double()
         return join([param.detach() for param in self.params])

@@ -1,6 +1,5 @@
 """Fits a model to its data: sizes, label coding, and the risk that training aims at."""
 
-import copy
 import inspect
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -10,11 +9,12 @@ from torch import Tensor, nn
 
 from fedsgd import checks, theory
 from fedsgd.data import AgentData, Endless, Rows, Source
-from fedsgd.errors import FedSGDError, SettingError
-from fedsgd.objective import FlatModel, Loss, Risk
+from fedsgd.errors import SettingError
+from fedsgd.objective import FlatModel, Loss, Risk, copy_of
 from fedsgd.optim import Constraint
 from fedsgd.samplers import Sampler
 from fedsgd.theory.optimum import probes
+from fedsgd.training.model_checks import check_model, refuse_gradient_hooks
 
 Model = nn.Module | Callable[..., nn.Module]
 
@@ -55,7 +55,8 @@ def _built(model: Model, sizes: dict[str, int | None], seed: int) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if isinstance(model, nn.Module):
-            module = copy.deepcopy(model)
+            refuse_gradient_hooks(model)
+            module = copy_of(model)
         else:
             given = {key for key, value in getattr(model, "keywords", {}).items() if value is not None}
             module = model(
@@ -65,6 +66,7 @@ def _built(model: Model, sizes: dict[str, int | None], seed: int) -> nn.Module:
             raise SettingError(f"model must be a torch.nn.Module, or make one; got {module!r}")
         if callable(build := getattr(module, "build", None)):
             build(sizes["features"], sizes["classes"])
+    refuse_gradient_hooks(module)
     return module.cpu()
 
 
@@ -107,7 +109,7 @@ class Problem:
             if self.dtype == torch.float64
             else source.converted(partial(self._coded, self.dtype))
         )
-        self._check_model()
+        check_model(self.model, self.evaluated, self._precise.examples())
 
     def _coded(self, dtype: torch.dtype, features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if self.task and targets.shape[1:] == (1,):
@@ -168,38 +170,3 @@ class Problem:
                     f"The optimum is that of a fixed sample, so an msd below about {error:.1g} is its error."
                 )
         return optimum
-
-    def _check_model(self) -> None:
-        """Refuse now what would otherwise fail obscurely, or train on the wrong loss without a word."""
-        rows = self._precise.examples()
-        everything = Risk(self.evaluated, rows.features, rows.targets)
-        sample = everything.on_rows(everything.spread_rows(4))
-        w = self.evaluated.weights() + probes(sample, 1)[0]
-        name, trial = type(self.model.module).__name__, self.model.for_evaluation(self.evaluated.dtype)
-        trial.module.train(self.model.module.training)
-        try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                together = sample.mean_loss(w)
-                apart = [sample.on_rows(row[None]).mean_loss(w) for row in torch.arange(sample.rows)]
-                before = [buffer.clone() for buffer in trial.module.buffers()]
-                trial.output(w, sample.features)
-        except FedSGDError:
-            raise
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise SettingError(
-                f"{name} cannot take features {tuple(sample.features.shape)} with {sample.targets.dtype} "
-                f"targets {tuple(sample.targets.shape)}: {error}\n"
-                "A model's `task` attribute says how its targets are coded."
-            ) from error
-        if together.dim() or not torch.isclose(
-            together, torch.stack(apart).mean(), rtol=1e-3, equal_nan=True
-        ):
-            raise SettingError(
-                f"The loss of {name} must be the mean over the batch's rows, as a scalar. Look for a sum, "
-                "or for outputs of shape (n, 1) that broadcast against targets of shape (n,)."
-            )
-        if not all(map(torch.equal, before, trial.module.buffers())):
-            raise SettingError(
-                f"{name} changes its buffers as it trains, as BatchNorm does, and agents would share them. "
-                "Use LayerNorm or GroupNorm, or track_running_stats=False."
-            )

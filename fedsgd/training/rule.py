@@ -17,7 +17,7 @@ class UpdateRule:
     def __init__(self, recipe: Recipe, problem: Problem) -> None:
         model, cooperation = problem.model, recipe.cooperation
         self.factory = as_factory(recipe.optimizer, recipe.model)
-        self.example = example = example_optimizer(self.factory, model.weights(), model.shapes)
+        self.example = example = example_optimizer(self.factory, model, recipe.model)
         self.is_ours = isinstance(example, Optimizer)
         self.averaged = self.is_ours and bool(example.defaults.get("average"))
         self.constraint = example.constraint() if isinstance(example, Optimizer) else None

@@ -36,10 +36,7 @@ class _Scheduled:
         self.holder = _Settings([{**copy.deepcopy(group), "params": []} for group in groups], dict(defaults))
         self.scheduler = factory(self.holder)
         self.holder.step()  # Schedulers warn unless the optimizer has stepped first.
-        self.first = [
-            {key: group[key] for key in given}
-            for group, given in zip(self.holder.param_groups, groups, strict=True)
-        ]
+        self.first = [{k: v for k, v in group.items() if k != "params"} for group in self.holder.param_groups]
         self.has_begun = False
 
     def __call__(self) -> Settings:
@@ -79,6 +76,11 @@ class Schedule:
             ]
             for given, first, group in zip(groups, trial.first, trial.holder.param_groups, strict=True)
         ]
+        # Such as initial_lr, which an optimizer may read.
+        self._added = [
+            {k: v for k, v in first.items() if k not in given}
+            for given, first in zip(groups, trial.first, strict=True)
+        ]
         self._live = trial
         self._form = [
             {key: first[key] for key in keys} for first, keys in zip(trial.first, self._keys, strict=True)
@@ -101,8 +103,8 @@ class Schedule:
     def _next_values(self, scheduled: _Scheduled) -> list[Any]:
         values: list[Any] = []
         for group, first, keys in zip(scheduled(), scheduled.first, self._keys, strict=True):
-            for key in first:
-                if key not in keys and group[key] is not first[key] and group[key] != first[key]:
+            for key, value in group.items():
+                if key not in (*keys, "params") and value is not first.get(key) and value != first.get(key):
                     raise SettingError(
                         f"The scheduler changes '{key}' in mid-run, but only lr and momentum may change"
                     )
@@ -129,4 +131,5 @@ class Schedule:
             row = self._replicas.use(0, advance, torch.zeros_like(self._table.values[0]))
         else:
             row = self._table.read(step % TABLE_STEPS)
-        return trees.rebuild(self._form, (value.item() for value in row))
+        scheduled = trees.rebuild(self._form, (value.item() for value in row))
+        return [added | values for added, values in zip(self._added, scheduled, strict=True)]

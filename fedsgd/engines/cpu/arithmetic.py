@@ -122,7 +122,8 @@ def compute(name: str, x: Value, *others: Value) -> Value:
     """The pointwise operation of `ir` with this name."""
     if name in _INTRINSICS:
         return x.builder.intrinsic(_INTRINSICS[name], x)
-    if name in _SERIES:
+    # Code such as floor(log(t, 3)) counts on the C library's very rounding, and one lane is as fast there.
+    if name in _SERIES and (name, x.lanes) != ("log", 1):
         return _SERIES[name](x.cast("double")).cast(x.kind)
     if name in FUNCTIONS or name in ("pow", "atan2"):
         return _library(name, *(operand.cast("double") for operand in (x, *others))).cast(x.kind)

@@ -73,7 +73,7 @@ class Frame:
 
     def constant(self, node: Node) -> Value:
         kind = TYPES[node.dtype]
-        if not node.dtype.is_floating_point or abs(node.detail) in _LITERALS:
+        if not node.dtype.is_floating_point or abs(node.detail) in _LITERALS or math.isnan(node.detail):
             return self.builder.literal(node.detail, kind)
         constants = self.interface.constants
         if node.detail not in constants:
