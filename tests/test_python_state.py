@@ -91,8 +91,7 @@ def test_a_ten_line_rule_is_fused_under_every_cooperation(cooperation):
 def test_a_global_changed_between_trainings_is_seen():
     rules.reset()
     rules.RATE = 0.06
-    assert_same_weights(train(optimizer=rules.ReadsGlobals, rules.NotesOnTheParameter, rules.FlagByIdentity),
-    *(rules.CoordinateDescent, rules.TorchUtilities), train(optimizer=GradientDescent(lr=0.04)))
+    assert_same_weights(train(optimizer=rules.ReadsGlobals), train(optimizer=GradientDescent(lr=0.04)))
 
 
 @pytest.mark.parametrize(

@@ -236,8 +236,6 @@ class Recorder(TorchDispatchMode):
             if all(storage_id(view) == storage_id(args[0]) for view in _tensors_in(views)):
                 return views
             return self._decompose(func, args, kwargs)
-        if name.startswith("_foreach_"):
-            return self._for_each(name.removeprefix("_foreach_"), args, kwargs)
         if func._schema.is_mutable:
             return self._mutate(func, name, args, kwargs)
         inputs = _tensors_in([*args, *kwargs.values()])
@@ -251,17 +249,6 @@ class Recorder(TorchDispatchMode):
         if func.namespace == "aten" and name in RULES:
             return self._lower(func, name, args, kwargs)
         return self._decompose(func, args, kwargs)
-
-    def _for_each(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor] | None:
-        """An operation on lists of tensors, as one operation for each."""
-        operation = torch.linalg.vector_norm if name == "norm" else getattr(Tensor, name)
-        columns = [x if isinstance(x, list) else [x] * len(args[0]) for x in args]
-        with self:
-            if name.startswith("addc") and len(columns) == 4:
-                results = [operation(*row[:3], value=row[3]) for row in zip(*columns, strict=True)]
-            else:
-                results = [operation(*row, **kwargs) for row in zip(*columns, strict=True)]
-        return None if name.endswith("_") else results
 
     def _mutate(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         if name == "copy_":

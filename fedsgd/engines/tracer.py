@@ -196,6 +196,8 @@ class _PythonBoundary(TorchFunctionMode):
             )
             with self:
                 return func(outputs, inputs, **kwargs)
+        if name.startswith("_foreach_"):
+            return self._for_each(name.removeprefix("_foreach_"), args, kwargs)
         if has_numbers(*args, *kwargs.values()):
             return call_with_numbers(func, args, kwargs)
         if name == "__set__" and func.__self__.__name__ == "data" and not self.recorder.is_local(args[0]):
@@ -216,6 +218,17 @@ class _PythonBoundary(TorchFunctionMode):
                 classes = kwargs.get("num_classes", args[-1])
                 return torch.eye(classes, dtype=torch.int64)[args[0].unsqueeze(0)].squeeze(0)
         return func(*args, **kwargs)
+
+    def _for_each(self, name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor] | None:
+        """An operation on lists of tensors, as one operation for each."""
+        operation = torch.linalg.vector_norm if name == "norm" else getattr(Tensor, name)
+        rows = zip(*(x if isinstance(x, list | tuple) else [x] * len(args[0]) for x in args), strict=True)
+        with self:
+            if name.startswith("addc") and len(args) == 4:
+                results = [operation(*row[:3], value=row[3]) for row in rows]
+            else:
+                results = [operation(*row, **kwargs) for row in rows]
+        return None if name.endswith("_") else results
 
     def _subscript(self, base: Tensor, index: Any, *value: Any) -> Any:
         """torch would turn a scalar tensor index into a Python int. Index with the tensor itself."""
