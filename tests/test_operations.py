@@ -57,6 +57,7 @@ CASES = {
     "powers": lambda x, y: [
         x.abs() ** y,
         2**x,
+        0.9 ** (5000 * x.abs()),
         x.rsqrt(),
         x.reciprocal(),
         *(x**p for p in (0, 1, 2, 3, 0.5, -0.5, -2, 1.7)),

@@ -153,6 +153,12 @@ def _pow(g: Graph, out: Tensor, x: Operand, power: Operand) -> Node:
             return _reciprocal(g, out, _pow(g, out, x, -power))
     if not out.dtype.is_floating_point:
         raise Untraceable("it raises an integer tensor to a large or varying power")
+    if x.op == "constant" and 0 < x.detail < 1 and isinstance(power, Node):
+        # A decay such as 0.9**t soon underflows, which is the C library's slowest case.
+        vanishes = g.cast(power, out.dtype).apply("gt", -750 / math.log(x.detail))
+        return vanishes.where(
+            g.constant(0, out.dtype), x.apply("pow", vanishes.where(g.constant(0, out.dtype), power))
+        )
     return x.apply("pow", power)
 
 
