@@ -1,6 +1,7 @@
 """Times fedsgd beside the JAX baselines, in one process."""
 
 import inspect
+import tempfile
 from typing import Any
 
 import fedsgd
@@ -27,12 +28,12 @@ def compare(name: str, seconds: float, overrides: dict[str, int]) -> dict[str, A
     baseline = baselines.measure(name, **sizes)
 
     steps, runs = sizes.pop("steps"), sizes.pop("runs")
-    results = [
-        fedsgd.train(
-            **WORKLOADS[name](**sizes), steps=steps, runs=runs, seed=seed, engine="fused", verbose=False
-        )
-        for seed in range(REPEATS)
-    ]
+    with tempfile.TemporaryDirectory() as folder:  # So that logging to TensorBoard is timed too.
+        settings: dict[str, Any] = {"steps": steps, "runs": runs, "engine": "fused", "verbose": False}
+        results = [
+            fedsgd.train(**WORKLOADS[name](**sizes), **settings, seed=seed, out=f"{folder}/{seed}")
+            for seed in range(REPEATS)
+        ]
     first = results[0].summary
     if first["updates"] != baseline["updates"]:
         raise RuntimeError(

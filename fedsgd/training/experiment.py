@@ -1,6 +1,7 @@
 """The LightningModule: one `training_step` advances all runs by a block of steps."""
 
 import math
+import time
 from dataclasses import fields
 from typing import Any
 
@@ -90,6 +91,9 @@ class Experiment(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return _BlockCounter([torch.zeros(())], {})
 
+    def on_train_start(self) -> None:
+        self._started = time.perf_counter() - self.simulation.seconds["train"]
+
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
         self.trainer.should_stop |= self.simulation.is_done
         return -1 if self.simulation.is_done else None
@@ -103,6 +107,7 @@ class Experiment(LightningModule):
             for row in simulation.curves.rows[logged:]:
                 self._log_point(row)
         simulation.problem.model.load(simulation.output())
+        simulation.seconds["train"] = time.perf_counter() - self._started
         self.optimizers().step()  # type: ignore[union-attr]
         self.trainer.should_stop |= simulation.is_done
 

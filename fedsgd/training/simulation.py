@@ -175,7 +175,6 @@ class Simulation:
         if failure:
             raise self._diverged(*failure)
         self.weights = snapshots[:, -1].clone()
-        self.seconds["train"] += time.perf_counter() - started
         return rows
 
     def _diverged(self, step: int, run: int) -> DivergenceError:

@@ -17,8 +17,8 @@ from fedsgd.engines.ir import Graph, Node, Region
 from fedsgd.engines.primitives import Memory
 
 SIDE_BY_SIDE = 4
-_SMALL_TENSOR = 256
-_SMALL_BODY = 400  # Nodes that compute. Past this, the copies take too long to compile.
+# A larger body keeps the processor busy by itself, and its copies would crowd the instruction cache.
+_SMALL_BODY_NODES, _SMALL_BODY_ELEMENTS = 400, 3000
 
 
 def _is_repeated(node: Node) -> bool:
@@ -48,7 +48,7 @@ class Function:
     def _is_small(self, region: Region) -> bool:
         work = [node for node in region.walk() if node.op in ("pointwise", "reduce", "scatter", "read")]
         sizes = [max([node.size, *(x.size for x in node.args)]) for node in work]
-        return len(work) <= _SMALL_BODY and max(sizes, default=0) <= _SMALL_TENSOR
+        return len(work) <= _SMALL_BODY_NODES and sum(sizes) <= _SMALL_BODY_ELEMENTS
 
     def _in_groups(self, count: Value | int, together: int, write: Callable[[list[Value]], None]) -> None:
         """Loop over `count` turns, `together` at a time, and then over those left."""
