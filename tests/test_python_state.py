@@ -78,6 +78,21 @@ def test_other_state_steps_down_with_the_reason(rule):
     assert STEPS_DOWN[rule] in notes
 
 
+def test_python_state_shared_by_runs_still_repeats():
+    assert both(optimizer=rules.PythonRandom, runs=3, steps=200)[0] == "eager"
+
+
+def test_a_users_setting_may_share_a_name_with_a_built_in_one():
+    class Halved(fedsgd.optim.Optimizer):
+        def __init__(self, params):
+            super().__init__(params, 0.04, average=0.5)
+
+        def update(self, param, grad, state, group):
+            param -= group["lr"] * group["average"] * grad
+
+    assert_same_weights(train(optimizer=Halved), train(optimizer=GradientDescent(lr=0.02)))
+
+
 def test_asking_for_fused_gives_an_error_instead():
     with pytest.raises(fedsgd.SettingError, match=r"fused engine cannot run this step.*random"):
         train(optimizer=rules.PythonRandom, engine="fused")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedsgd.engines.watch import Watch
 from fedsgd.errors import FedSGDError, SettingError
 from fedsgd.objective import FlatModel, join, split
-from fedsgd.optim import Optimizer
+from fedsgd.optim import Optimizer, ProjectedSubgradient
 
 Factory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 # What the user has noted on each parameter.
@@ -109,7 +109,9 @@ class Stepper:
         self.optimizer = factory(self.params)
         for group in self.optimizer.param_groups if isinstance(self.optimizer, Optimizer) else ():
             group["lr"] = lr if group["lr"] is None else group["lr"]
-            if "average" in group:  # Training averages the cooperation's output instead.
+            if isinstance(
+                self.optimizer, ProjectedSubgradient
+            ):  # Training averages the cooperation's output instead.
                 group["average"] = False
 
     def __call__(self, w: Tensor, gradient: Tensor, step: Tensor, settings: Settings) -> Tensor:

@@ -44,7 +44,7 @@ class Result:
             notes.append(f"Training stopped at step {simulation.step:,} of {recipe.steps:,}.")
         elif "risk" in final and final["risk"] > curves.rows[0]["risk"] + abs(curves.rows[0]["risk"]):
             notes.append("The risk ended far above where it began, so the step size is probably too large.")
-        elif bool((simulation.weights == simulation.start).all()):
+        elif recipe.steps > 1 and bool((simulation.weights == simulation.start).all()):
             notes.append("The weights never moved. An optimizer must change its parameters in place.")
         summary = {
             "format": FORMAT,

@@ -19,7 +19,9 @@ class UpdateRule:
         self.factory = as_factory(recipe.optimizer, recipe.model)
         self.example = example = example_optimizer(self.factory, model, recipe.model)
         self.is_ours = isinstance(example, Optimizer)
-        self.averaged = self.is_ours and bool(example.defaults.get("average"))
+        is_projected = isinstance(example, ProjectedSubgradient)
+        self.averaged = is_projected and bool(example.defaults["average"])
+        self._decays = is_projected and example.defaults["schedule"] != "constant"
         self.constraint = example.constraint() if isinstance(example, Optimizer) else None
         if self.constraint:
             if not cooperation.suits_constraints:
@@ -56,14 +58,13 @@ class UpdateRule:
             worst_rows = min(1.0, variance)
         else:  # An agent that steps on its own data meets that data's curvature, and its own optimum's pull.
             variance, worst_rows = max(sampler.variance, 0.01), 1.0
-        decays = self.example.defaults.get("schedule", "constant") != "constant"
         return safe_step_size(
             problem.risk,
             problem.model.weights().to(problem.evaluated.dtype),
             variance=variance,
             worst_rows=worst_rows,
             amplification=sampler.amplification * cooperation.amplification,
-            horizon=1 if decays else recipe.steps,
+            horizon=1 if self._decays else recipe.steps,
             reach=self.constraint.reach(problem.model.size) if self.constraint else math.inf,
         )
 

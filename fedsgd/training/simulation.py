@@ -25,8 +25,9 @@ from fedsgd.training.rule import UpdateRule
 from fedsgd.training.schedule import TABLE_STEPS, Schedule
 
 _BLOCK_SECONDS = 0.5
+_EAGER_BLOCK_UPDATES = 300
 _SNAPSHOT_BYTES = 2**26
-_DIVERGED = 1e10  # Times the size of the starting weights or of the optimum.
+_DIVERGED = 1e10  # Times the size that sound weights could have.
 
 
 class Simulation:
@@ -163,9 +164,7 @@ class Simulation:
         points = logged[first : bisect_right(logged, end)]
         self.program.plan(self.step, [*points, end])
         self.engine()
-        elapsed = time.perf_counter() - started
-        # Blocks grow until one takes about _BLOCK_SECONDS. Their sizes never affect a result.
-        self._block_steps = max(1, int((end - self.step) * min(30, _BLOCK_SECONDS / elapsed)))
+        self._block_steps = self._next_block(end - self.step, time.perf_counter() - started)
         self.step = end
 
         snapshots = self.program.snapshots(self.engine.memory, len(points) + 1)
@@ -176,6 +175,12 @@ class Simulation:
             raise self._diverged(*failure)
         self.weights = snapshots[:, -1].clone()
         return rows
+
+    def _next_block(self, steps: int, seconds: float) -> int:
+        if isinstance(self.engine, EagerEngine):
+            # Runs take turns block by block and may share Python state, so the clock must have no say.
+            return max(1, _EAGER_BLOCK_UPDATES * self.recipe.steps // self.updates) if steps else 1
+        return max(1, int(steps * min(30, _BLOCK_SECONDS / seconds)))
 
     def _diverged(self, step: int, run: int) -> DivergenceError:
         place = f"step {step:,}" + (f" of run {run}" if self.recipe.runs > 1 else "")
