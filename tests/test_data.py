@@ -99,6 +99,15 @@ def test_the_larger_label_is_positive(labels):
     assert result.summary["labels"] == list(labels)
 
 
+def test_labels_are_coded_for_a_model_that_a_function_makes():
+    data = Arrays([[-1.0], [1.0], [-2.0]], [0, 1, 0])
+    made, given = (
+        train(model, data, metrics=None)
+        for model in (lambda: LogisticRegression(0.1), LogisticRegression(0.1))
+    )
+    assert made.curves.equals(given.curves)
+
+
 def test_class_labels_need_not_count_from_zero():
     result = train(SoftmaxRegression(l2=0.01), Arrays(np.eye(3), [10, 30, 20]), metrics=["accuracy"])
     assert result.model(torch.eye(3).double()).argmax(1).tolist() == [0, 2, 1]

@@ -66,6 +66,16 @@ def test_a_hand_written_loop_repeats_the_first_run(sampler):
     torch.testing.assert_close(result.model.state_dict(), model.state_dict(), rtol=0, atol=1e-12)
 
 
+def test_bernoulli_refuses_a_source_whose_weighing_it_would_lose():
+    class Halved(MiniBatch):
+        def estimate(self, state, feed, draw):
+            state, gradient = super().estimate(state, feed, draw)
+            return state, gradient._replace(value=gradient.value / 2)
+
+    with pytest.raises(SettingError, match="cannot drop the batches of Halved"):
+        Bernoulli(0.5, source=Halved())
+
+
 def test_a_chain_starts_stationary_and_moves_by_its_matrix():
     chain = Chain(CHAIN)
     law = np.linalg.matrix_power(CHAIN, 500)[0]

@@ -45,7 +45,7 @@ class Bernoulli(_Stacked):
     def __init__(self, p: float, batch_size: int = 1, source: Sampler | None = None) -> None:
         self.p = checks.fraction("sampler.p", p)
         self._stack_on(source or MiniBatch(batch_size))
-        if type(self.source).advance is Sampler.advance:
+        if type(self.source).estimate is not Sampler.estimate:
             raise SettingError(
                 f"Bernoulli cannot drop the batches of {type(source).__name__}; make it the source instead"
             )

@@ -50,24 +50,19 @@ def _class_labels(source: Source, task: str | None) -> Tensor | None:
     return labels
 
 
-def _built(model: Model, sizes: dict[str, int | None], seed: int) -> nn.Module:
+def _own_module(model: Model, source: Source, features: int) -> nn.Module:
     """A module of our own, so that the caller's keeps its weights."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        if isinstance(model, nn.Module):
-            refuse_gradient_hooks(model)
-            module = copy_of(model)
-        else:
-            given = {key for key, value in getattr(model, "keywords", {}).items() if value is not None}
-            module = model(
-                **{name: sizes[name] for name in (sizes.keys() & inspect.signature(model).parameters) - given}
-            )
-        if not isinstance(module, nn.Module):
-            raise SettingError(f"model must be a torch.nn.Module, or make one; got {module!r}")
-        if callable(build := getattr(module, "build", None)):
-            build(sizes["features"], sizes["classes"])
-    refuse_gradient_hooks(module)
-    return module.cpu()
+    if isinstance(model, nn.Module):
+        refuse_gradient_hooks(model)
+        return copy_of(model)
+    labels = None if _task(model) == "regression" else source.labels()
+    sizes = {"features": features, "classes": None if labels is None else len(labels)}
+    given = {key for key, value in getattr(model, "keywords", {}).items() if value is not None}
+    wanted = (sizes.keys() & inspect.signature(model).parameters) - given
+    module = model(**{name: sizes[name] for name in wanted})
+    if not isinstance(module, nn.Module):
+        raise SettingError(f"model must be a torch.nn.Module, or make one; got {module!r}")
+    return module
 
 
 class Problem:
@@ -89,14 +84,17 @@ class Problem:
         self.seed, self.row_law, self.weights = seed, sampler.row_law(), data.agent_weights(source)
         self.notes: list[str] = []
 
-        self.task = _task(model)
-        self.labels = _class_labels(source, self.task)
         self.label_names = getattr(source, "label_names", None)
-        example = source.examples().features
-        whole = source.labels() if self.task is None and not isinstance(model, nn.Module) else self.labels
-        module = _built(
-            model, {"features": example[0].numel(), "classes": None if whole is None else len(whole)}, seed
-        )
+        features = source.examples().features[0].numel()
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            module = _own_module(model, source, features).cpu()
+            # Only the finished module can tell its task: a function that makes one does not show it.
+            self.task = _task(module)
+            self.labels = _class_labels(source, self.task)
+            if callable(build := getattr(module, "build", None)):
+                build(features, None if self.labels is None else len(self.labels))
+        refuse_gradient_hooks(module)
 
         own_dtype = FlatModel(module, loss).dtype
         self.dtype = dtype or own_dtype
