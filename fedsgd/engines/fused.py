@@ -1,6 +1,5 @@
 """The fused engine: traces the program, compiles it, and shares the runs out among threads."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any
@@ -50,7 +49,6 @@ class FusedEngine(Engine):
         self._parts, self._ignored = parts, ignored
         self._seed = torch.tensor([seed])
         self.threads = min(runs, torch.get_num_threads())
-        self.compile_seconds = 0.0
         self._compile()
 
     def _trace(self, filler: float) -> Graph:
@@ -65,14 +63,12 @@ class FusedEngine(Engine):
         return graph
 
     def _compile(self) -> None:
-        started = time.perf_counter()
         graph = self._trace(torch.nan)
         if not _equal(graph, self._trace(1e30)):
             raise Untraceable(
                 "two traces of it differ, as when it reads a tensor outside PyTorch or keys its state by id()"
             )
         self.kernel = Kernel(graph, self.memory, runs_per_thread=self.runs // self.threads)
-        self.compile_seconds += time.perf_counter() - started
 
     def _follow(self, changed: str) -> None:
         """Compile again, because something that the trace baked in has changed between blocks."""

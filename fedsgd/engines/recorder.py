@@ -32,19 +32,10 @@ _IGNORES_VALUES = frozenset(
     | {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"}
 )
 _DIVISIONS = frozenset({"div", "floor_divide", "remainder", "fmod"})
-_ALSO_DECOMPOSED = (
-    *(
-        "_log_softmax",
-        "_softmax",
-        "gelu",
-        "leaky_relu",
-        "elu",
-        "hardtanh",
-        "native_layer_norm",
-        "native_group_norm",
-        "norm",
-    ),
-    *("select_scatter", "repeat", "embedding", "isinf", "logaddexp", "lerp", "exp2"),
+_ALSO_DECOMPOSED = frozenset(
+    {"_log_softmax", "_softmax", "gelu", "leaky_relu", "elu", "hardtanh"}
+    | {"native_layer_norm", "native_group_norm", "norm"}
+    | {"select_scatter", "repeat", "embedding", "isinf", "logaddexp", "lerp", "exp2"}
 )
 
 

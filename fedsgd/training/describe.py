@@ -80,13 +80,13 @@ def _instance(key: str, kind: str, part: Any) -> dict[str, Any]:
     return settings
 
 
-def _factory(key: str, factory: Any, known: dict[str, Any] | None = None) -> dict[str, Any]:
+def _factory(key: str, factory: Any) -> dict[str, Any]:
     """A class or a partial shows its arguments in its call. Any other callable hides them."""
     cls, keywords = (factory.func, factory.keywords) if isinstance(factory, partial) else (factory, {})
     if not inspect.isclass(cls) or (isinstance(factory, partial) and factory.args):
         return {key: UNRECORDED}
     defaults = {name: x.default for name, x in parameters(cls).items() if x.default is not x.empty}
-    return _part(key, key, cls, defaults | keywords | (known or {}))
+    return _part(key, key, cls, defaults | keywords)
 
 
 def describe(simulation: Simulation, data: AgentData) -> dict[str, Any]:
@@ -95,8 +95,7 @@ def describe(simulation: Simulation, data: AgentData) -> dict[str, Any]:
     settings = _instance("model", "model", recipe.model) if is_module else _factory("model", recipe.model)
     settings |= _instance("data", "data", data) | _instance("sampler", "sampler", recipe.sampler)
     if isinstance(recipe.optimizer, partial | type):
-        chosen = simulation.rule.chosen_lr
-        settings |= _factory("optimizer", recipe.optimizer, None if chosen is None else {"lr": chosen})
+        settings |= _factory("optimizer", recipe.optimizer)
     else:
         # Only the stock optimizers are known to keep their arguments, unchanged, in their one group.
         group, *others = optimizer.param_groups

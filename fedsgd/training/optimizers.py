@@ -109,9 +109,8 @@ class Stepper:
         self.optimizer = factory(self.params)
         for group in self.optimizer.param_groups if isinstance(self.optimizer, Optimizer) else ():
             group["lr"] = lr if group["lr"] is None else group["lr"]
-            if isinstance(
-                self.optimizer, ProjectedSubgradient
-            ):  # Training averages the cooperation's output instead.
+            # Training averages the cooperation's output instead.
+            if isinstance(self.optimizer, ProjectedSubgradient):
                 group["average"] = False
 
     def __call__(self, w: Tensor, gradient: Tensor, step: Tensor, settings: Settings) -> Tensor:

@@ -65,7 +65,7 @@ def train(
     simulation = experiment.prepare(data)
     if folder:
         chosen = {} if simulation.rule.chosen_lr is None else {"optimizer.lr": simulation.rule.chosen_lr}
-        folder.claim(describe(simulation, data) if config is None else config | chosen)
+        folder.claim((describe(simulation, data) if config is None else config) | chosen)
     for note in simulation.notes:
         print(note, file=sys.stderr)
     with quiet_lightning():

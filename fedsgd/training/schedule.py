@@ -20,6 +20,10 @@ SchedulerFactory = Callable[[torch.optim.Optimizer], LRScheduler]
 TABLE_STEPS = 2**15
 
 
+def _settings_of(optimizer: torch.optim.Optimizer) -> Settings:
+    return [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+
+
 class _Settings(torch.optim.Optimizer):
     """Holds the real optimizer's settings for a scheduler to change, and trains nothing."""
 
@@ -36,7 +40,7 @@ class _Scheduled:
         self.holder = _Settings([{**copy.deepcopy(group), "params": []} for group in groups], dict(defaults))
         self.scheduler = factory(self.holder)
         self.holder.step()  # Schedulers warn unless the optimizer has stepped first.
-        self.first = [{k: v for k, v in group.items() if k != "params"} for group in self.holder.param_groups]
+        self.first = _settings_of(self.holder)
         self.has_begun = False
 
     def __call__(self) -> Settings:
@@ -58,7 +62,7 @@ class Schedule:
             raise SettingError(
                 "scheduler must make a scheduler from an optimizer, as partial(StepLR, step_size=100) does"
             )
-        groups = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+        groups = _settings_of(optimizer)
         self._build = partial(_Scheduled, factory, optimizer.defaults, groups)
         trial = self._guarded(self._build)
         if isinstance(trial.scheduler, ReduceLROnPlateau):
