@@ -6,17 +6,15 @@ from bisect import bisect_right
 from functools import cache
 from typing import Any
 
-import networkx as nx
 import torch
 from torch import Tensor
 
 from fedsgd import checks
 from fedsgd.data import AgentData, Endless
-from fedsgd.engines.base import EagerEngine, Engine
-from fedsgd.engines.fused import FusedEngine
-from fedsgd.engines.refusal import Untraceable
+from fedsgd.engines.base import EagerEngine
 from fedsgd.errors import DivergenceError, SettingError
 from fedsgd.training.curves import Curves, choose_metrics
+from fedsgd.training.engine_choice import choose_engine
 from fedsgd.training.learner import StreamLearner
 from fedsgd.training.problem import Problem
 from fedsgd.training.program import Program
@@ -79,7 +77,7 @@ class Simulation:
             most_stops=min(max(2, _SNAPSHOT_BYTES // snapshot_bytes), 128),
         )
         compiling = time.perf_counter()
-        self.engine = self._choose_engine()
+        self.engine = choose_engine(self.program, recipe, self._users_parts(), self.notes)
         self.seconds = {
             "setup": compiling - started,
             "compile": time.perf_counter() - compiling,
@@ -109,9 +107,9 @@ class Simulation:
         ratio = rows.targets.double().norm() / rows.features.double().norm().clamp(min=1e-100)
         return max(1.0, self.problem.model.weights().norm().item(), ratio.item())
 
-    def _choose_engine(self) -> Engine:
-        recipe, schedule, source = self.recipe, self.program.schedule, self.problem.source
-        parts = {
+    def _users_parts(self) -> dict[str, Any]:
+        recipe, source = self.recipe, self.problem.source
+        return {
             "model": self.problem.model.module,
             "loss": recipe.loss,
             "data": source.transform if isinstance(source, Endless) else None,
@@ -119,32 +117,6 @@ class Simulation:
             "optimizer": self.rule.factory,
             "cooperation": recipe.cooperation,
         }
-
-        def fused(parts: dict[str, Any]) -> Engine:
-            return FusedEngine(self.program, recipe.runs, recipe.seed, parts, ignored=(nx.Graph,))
-
-        if recipe.engine != "eager":
-            reason = None
-            if schedule:
-                try:
-                    schedule.compiled = True
-                    return fused(parts | {"scheduler": recipe.scheduler})
-                except Untraceable as refusal:
-                    schedule.compiled, reason = False, refusal
-            try:
-                engine = fused(parts)
-            except Untraceable as refusal:
-                if recipe.engine == "fused":
-                    raise SettingError(
-                        f"The fused engine cannot run this step, because {refusal}."
-                    ) from refusal
-                self.notes.append(f"The step runs on the slow eager engine, because {refusal}.")
-            else:
-                self.notes += [
-                    f"The scheduler runs in Python, at microseconds a step, because {reason}."
-                ] * bool(reason)
-                return engine
-        return EagerEngine(self.program, recipe.runs, recipe.seed)
 
     @property
     def is_done(self) -> bool:
