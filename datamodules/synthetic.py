@@ -1,7 +1,6 @@
 """Gaussian data with a known model, as a finite set or as an endless stream."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from fedsgd import checks
 from fedsgd.data import AgentData, Endless, Rows, Source
+from fedsgd.data.gaussian import Colouring, GaussianRegression
 from fedsgd.engines.randomness import setup_generator
 from fedsgd.errors import SettingError
 
@@ -47,19 +47,6 @@ class _Synthetic(AgentData):
                 f"data.features, data.covariance and data.truth imply different widths: {widths}"
             )
         return next(iter(widths), None) or 10
-
-    def _colouring(self) -> Callable[[Tensor], Tensor]:
-        """A map from white noise to noise with the given covariance."""
-        covariance = checks.numbers("data.covariance", self.covariance)
-        if covariance.ndim < 2 and covariance.min() >= 0:
-            scales = torch.tensor(np.sqrt(covariance))
-            return lambda z: z * scales
-        if covariance.ndim == 2 and np.allclose(covariance, covariance.T, rtol=1e-9, atol=0):
-            values, vectors = np.linalg.eigh(covariance)
-            if values[0] >= -1e-12 * values[-1]:
-                root = torch.from_numpy(vectors * np.sqrt(values.clip(0)) @ vectors.T)
-                return lambda z: z @ root
-        raise SettingError("data.covariance must be symmetric and positive semidefinite")
 
     def _count_agents(self, agents: int | None) -> int:
         if np.ndim(self.rows) == 0:  # type: ignore[arg-type]
@@ -127,16 +114,10 @@ class SyntheticLinear(_Synthetic):
         return torch.tensor(truth)
 
     def create(self, agents: int | None, seed: int) -> Source:
-        truths, colour, deviation = (
-            self._truths(agents, seed),
-            self._colouring(),
-            math.sqrt(self.noise_variance),
+        truths = self._truths(agents, seed)
+        transform = GaussianRegression(
+            Colouring("data.covariance", self.covariance), truths, self.noise_variance
         )
-
-        def transform(agent: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-            features = colour(z[:, :-1])
-            return features, (features * truths[agent]).sum(-1) + deviation * z[:, -1]
-
         stream = Endless(len(truths), truths.shape[1] + 1, transform, alike=bool((truths == truths[0]).all()))
         return self._finite_if_asked(stream, seed)
 
@@ -161,7 +142,10 @@ class SyntheticClasses(_Synthetic):
         if self.classes == 2:
             directions[0] = -directions[1]
         common = self.separation * directions / np.linalg.norm(directions, axis=1, keepdims=True)
-        means, colour = self._for_each_agent(common, self._count_agents(agents), seed), self._colouring()
+        means, colour = (
+            self._for_each_agent(common, self._count_agents(agents), seed),
+            Colouring("data.covariance", self.covariance),
+        )
         boundaries = torch.from_numpy(ndtri(np.arange(1, self.classes) / self.classes))
 
         def transform(agent: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:

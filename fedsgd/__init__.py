@@ -6,14 +6,36 @@ from typing import TYPE_CHECKING, Any
 from fedsgd.errors import DivergenceError, FedSGDError, SettingError
 
 if TYPE_CHECKING:
+    from fedsgd.training.analysis import Analysis, analyze
     from fedsgd.training.experiment import Experiment
     from fedsgd.training.result import Result
     from fedsgd.training.run import train
+    from fedsgd.training.study import Study
+    from fedsgd.training.sweep import sweep
 
-__all__ = ["DivergenceError", "Experiment", "FedSGDError", "Result", "SettingError", "train"]
+__all__ = [
+    "Analysis",
+    "DivergenceError",
+    "Experiment",
+    "FedSGDError",
+    "Result",
+    "SettingError",
+    "Study",
+    "analyze",
+    "sweep",
+    "train",
+]
 
 # Imported at first use, so that `fedsgd --help` does not wait for torch and Lightning.
-_HOMES = {"Experiment": "training.experiment", "Result": "training.result", "train": "training.run"}
+_HOMES = {
+    "Analysis": "training.analysis",
+    "analyze": "training.analysis",
+    "Study": "training.study",
+    "sweep": "training.sweep",
+    "Experiment": "training.experiment",
+    "Result": "training.result",
+    "train": "training.run",
+}
 _PACKAGES = (
     "chains",
     "cooperation",
@@ -24,6 +46,7 @@ _PACKAGES = (
     "models",
     "optim",
     "samplers",
+    "theory",
     "training",
 )
 

@@ -3,12 +3,15 @@
 import math
 import os
 from collections.abc import Collection
+from dataclasses import fields
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from fedsgd.errors import SettingError
+
+T = TypeVar("T")
 
 
 def _finite(name: str, value: Any) -> float:
@@ -60,6 +63,31 @@ def numbers(name: str, value: Any) -> np.ndarray:
         place = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0].tolist()
         raise SettingError(f"{name} holds a missing or infinite value at index {place}")
     return array
+
+
+def vector(name: str, value: Any) -> np.ndarray:
+    array = np.atleast_1d(numbers(name, value))
+    if array.ndim > 1 or not array.size:
+        raise SettingError(f"{name} must be a vector of numbers, but its shape is {array.shape}")
+    return array
+
+
+def steps(name: str, value: Any) -> np.ndarray:
+    """One count of steps, or an array of them."""
+    array = numbers(name, value)
+    if not array.size or (array < 0).any() or (array != array.round()).any():
+        raise SettingError(f"{name} must be whole numbers of at least 0, got {value!r:.80}")
+    return array.astype(np.int64)
+
+
+def filled(kind: type[T], settings: dict[str, Any], prefix: str = "") -> T:
+    """A dataclass with these settings, all of which it must know."""
+    known = [entry.name for entry in fields(kind)]  # type: ignore[arg-type]
+    if unknown := [name for name in settings if name not in known]:
+        raise SettingError(
+            f"There is no setting '{prefix}{unknown[0]}'. The settings are: {', '.join(known)}."
+        )
+    return kind(**settings)
 
 
 def fits_in_memory(what: str, size: float, advice: str) -> None:

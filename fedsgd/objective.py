@@ -59,6 +59,7 @@ class FlatModel:
 
     def __init__(self, module: nn.Module, loss: Loss | None) -> None:
         self.module, self._loss, self._scope = module, loss, _Scope(module)
+        self.has_own_loss = loss is None
         if loss is None and not callable(getattr(module, "loss", None)):
             raise SettingError(
                 f"{type(module).__name__} has no method loss(output, target); add one, or give `loss`"
@@ -141,6 +142,18 @@ class Risk:
     def on_rows(self, rows: Tensor) -> "Risk":
         """The same risk on some of the rows, which then count equally."""
         return Risk(self.model, self.features[rows], self.targets[rows])
+
+    def within(self, rows: Tensor) -> "Risk":
+        """The same risk on some of the rows, which keep their weights relative to each other."""
+        shares = self.row_shares()[rows]
+        return Risk(self.model, self.features[rows], self.targets[rows], shares / shares.sum())
+
+    def in_float64(self) -> "Risk":
+        return Risk(self.model.for_evaluation(torch.float64), self.features, self.targets, self.weights)
+
+    def row_shares(self) -> Tensor:
+        equal = torch.full((self.rows,), 1 / self.rows, dtype=self.model.dtype)
+        return equal if self.weights is None else self.weights
 
     def spread_rows(self, count: int) -> Tensor:
         """Up to `count` row numbers, evenly spaced."""

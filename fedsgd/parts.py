@@ -12,6 +12,8 @@ HOMES = {
     "scheduler": ("torch.optim.lr_scheduler",),
     "cooperation": ("fedsgd.cooperation",),
 }
+# Training calls these itself, with what only it knows: the data's sizes, the parameters.
+FACTORIES = ("model", "optimizer", "scheduler")
 # Arguments that training fills in.
 SUPPLIED = {"optimizer": ("params",), "scheduler": ("optimizer",)}
 # Stands in config.yaml for a Python object that text cannot hold.
@@ -33,3 +35,13 @@ def parameters(cls: Any) -> dict[str, inspect.Parameter]:
             ):
                 break
     return found
+
+
+def is_current(part: Any, name: str, after: tuple[str, ...]) -> bool:
+    """Whether the part has this attribute, and no subclass has since replaced a method that it describes."""
+    for owner in (part, *type(part).__mro__):
+        if name in vars(owner):
+            return True
+        if any(method in vars(owner) for method in after):
+            break
+    return False

@@ -69,6 +69,7 @@ class LogisticRegression(LinearModel):
     """ln(1 + exp(−y·hᵀw)) for y = ±1. Training codes the larger of two labels as +1."""
 
     task = "binary"
+    max_slope, max_curvature = 1.0, 0.25
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         # At torch's default threshold of 20, softplus is off by 2e-9.
@@ -79,6 +80,7 @@ class SoftmaxRegression(LinearModel):
     """The cross-entropy of softmax(Wh), with one row of weights for each class."""
 
     task = "multiclass"
+    max_slope, max_curvature = 2**0.5, 0.5
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         return functional.cross_entropy(output, target)

@@ -17,11 +17,10 @@ from jsonargparse import ArgumentError, ArgumentParser
 
 from fedsgd.cli.settings import Settings
 from fedsgd.errors import FedSGDError, SettingError
-from fedsgd.parts import HOMES, SUPPLIED, parameters
+from fedsgd.parts import FACTORIES, HOMES, SUPPLIED, parameters
+from fedsgd.plot_settings import PlotSettings
 from fedsgd.settings import RunSettings
 
-# Training calls these itself, with what only it knows: the data's sizes, the parameters.
-_FACTORIES = ("model", "optimizer", "scheduler")
 _NOT_PARTS = frozenset(
     {"Optimizer", "LRScheduler", "Sampler", "Cooperation", "NetworkMethod", "LinearModel", "Arrays"}
 )
@@ -116,7 +115,7 @@ def _number_if_written_so(value: Any) -> Any:
 
 def _owner_of(name: str, key: str) -> str:
     """A hint at the built-in part that does take this argument."""
-    for kind in [key.partition(".")[0]] if key else HOMES:
+    for kind in HOMES.keys() & {key.partition(".")[0]} if key else HOMES:
         if owners := [short for short, cls in built_in(kind).items() if name in parameters(cls)]:
             return f" --{key or kind}.{name} belongs to {', '.join(owners[:3])}."
     return ""
@@ -130,7 +129,7 @@ def _parse(cls: type, key: str, given: Settings) -> Settings:
     for name, value in given.items():
         if name not in known:
             owner = f" for {cls.__name__}" if key else ""
-            options = known if key else [*known, *HOMES, "config", "out"]
+            options = known if key else [*known, *HOMES, "config", "out", "sweep"]
             hint = _owner_of(name, key) or _suggestion(name, options, f"--{prefix}")
             raise SettingError(f"There is no flag --{prefix}{name}{owner}.{hint}")
         is_path = name.endswith("path")
@@ -165,7 +164,7 @@ def build_part(key: str, settings: Settings, resolved: Settings) -> Any:
     resolved[key] = str(settings[key])
     resolved |= {f"{key}.{name}": value for name, value in arguments.items()}
     arguments |= {name: build_part(f"{key}.{name}", settings, resolved) for name in inner}
-    if kind in _FACTORIES:
+    if kind in FACTORIES:
         return partial(cls, **arguments)
     try:
         part = cls(**arguments)
@@ -182,8 +181,22 @@ def build_part(key: str, settings: Settings, resolved: Settings) -> Any:
     return part
 
 
-def build(settings: Settings) -> tuple[dict[str, Any], Settings]:
-    """The arguments of `fedsgd.train`, and the same as settings for config.yaml."""
+def plot_arguments(settings: Settings) -> Settings:
+    """Takes the --plot.* flags out of the settings, and gives those that were there by name."""
+    if "plot" in settings:
+        raise SettingError(f"--plot takes no value. Try --plot.{', --plot.'.join(parameters(PlotSettings))}")
+    given = {key.removeprefix("plot."): settings.pop(key) for key in [*settings] if key.startswith("plot.")}
+    title = {"title": str(given.pop("title"))} if given.get("title") is not None else {}
+    return {
+        name: value for name, value in _parse(PlotSettings, "plot", given).items() if name in given
+    } | title
+
+
+def build(settings: Settings, built: dict[str, Any] | None = None) -> tuple[dict[str, Any], Settings]:
+    """The arguments of `fedsgd.train`, and the same as settings for config.yaml.
+
+    Calls that share `built` get the same objects for parts with the same settings.
+    """
     run = _parse(
         RunSettings, "", {key: value for key, value in settings.items() if key.partition(".")[0] not in HOMES}
     )
@@ -193,6 +206,16 @@ def build(settings: Settings) -> tuple[dict[str, Any], Settings]:
             kind != "scheduler" or any(key.startswith("scheduler.") for key in settings)
         ):
             raise SettingError(f"--{kind} is missing. The choices are: {', '.join(built_in(kind))}.")
+    built = {} if built is None else built
+    parts: dict[str, Any] = {}
     resolved: Settings = {}
-    parts = {kind: build_part(kind, settings, resolved) for kind in named}
+    for kind in named:
+        own = repr(
+            sorted((key, repr(value)) for key, value in settings.items() if key.partition(".")[0] == kind)
+        )
+        if own not in built:
+            described: Settings = {}
+            built[own] = build_part(kind, settings, described), described
+        parts[kind] = built[own][0]
+        resolved |= built[own][1]
     return parts | run, resolved | run

@@ -1,17 +1,17 @@
-"""`fedsgd train`, which is also `python scripts/train.py`."""
+"""The `fedsgd` command. `fedsgd train` is also `python scripts/train.py`."""
 
 import os
 import sys
-import time
 import traceback
-from pathlib import Path
 
 from fedsgd.errors import FedSGDError, SettingError
 
 HELP = """\
 usage: fedsgd train [--PART NAME] [--PART.ARGUMENT VALUE] [--SETTING VALUE] [--config FILE]
+       fedsgd analyze [the same flags] [--target ERROR] [--target_metric msd|excess_risk]
 
 With no --data, it runs a demonstration: federated logistic regression on real data.
+analyze trains nothing. It prints the constants, the safe steps and the way to a target error.
 
 Parts, each by short name or by import path (my_rules.SignMomentum):
   --model        LinearRegression LogisticRegression SoftmaxRegression LinearSVM RobustRegression
@@ -19,7 +19,7 @@ Parts, each by short name or by import path (my_rules.SignMomentum):
   --sampler      MiniBatch (default) FullBatch Sequential Bernoulli Markov MLMC
   --optimizer    GradientDescent (default) ProjectedSubgradient, or any of torch's, such as Adam
   --scheduler    any of torch's, such as CosineAnnealingLR
-  --cooperation  Centralized (default) Alone Federated SCAFFOLD TokenWalk DIGing
+  --cooperation  Centralized (default) Alone Federated SCAFFOLD TokenWalk DIGing LeastSquaresFusion
 
 Settings:
   --steps 1000   steps of each run: rounds for Federated, hops for TokenWalk
@@ -28,9 +28,11 @@ Settings:
   --points 100   logged points
   --engine auto  auto, fused or eager
   --dtype        float32 or float64; by default the model's own
-  --metrics      such as [risk,msd]; by default all that apply
+  --metrics      such as [msd,regret]; by default all that apply but regret
   --out          the folder for the run's files; by default a new one in runs/
   --config FILE  YAML whose keys are these flags; flags win over it
+  --sweep K=A,B  a study over numbers or parts, such as optimizer.lr=0.1,0.01; repeatable
+  --plot.x step  or samples, scalars; also --plot.y db, --plot.log_x true, --plot.format pdf
 
 A part's own arguments: fedsgd train --cooperation Federated --help
 """
@@ -51,30 +53,13 @@ def _help(arguments: list[str]) -> str:
     )
 
 
-def _unused_folder() -> Path:
-    stem = time.strftime("%Y-%m-%d_%H-%M-%S")
-    path = Path("runs") / stem
-    return path.with_name(f"{stem}_{os.getpid()}") if path.exists() else path
-
-
-def _train(arguments: list[str]) -> None:
+def _run(command: str, arguments: list[str]) -> None:
     if asked := {"--help", "-h"} & set(arguments):
         print(_help([argument for argument in arguments if argument not in asked]), end="")
         return
-    from fedsgd.cli.build import build
-    from fedsgd.cli.settings import gather
+    from fedsgd.cli import commands, settings
 
-    given = gather(arguments)
-    out = str(given.pop("out", None) or _unused_folder())
-    settings, config = build(given)
-    from fedsgd.training.run import train
-
-    print(
-        " · ".join(config[kind] for kind in ("model", "data", "sampler", "optimizer", "cooperation")),
-        flush=True,
-    )
-    train(**settings, out=out, config=config)
-    print(f"Wrote {out}. To see the curves: tensorboard --logdir {out}")
+    getattr(commands, command)(settings.gather(arguments))
 
 
 def _explained(error: Exception) -> str:
@@ -88,9 +73,9 @@ def _explained(error: Exception) -> str:
 def main(arguments: list[str] | None = None) -> None:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        if command not in ("train", "--help", "-h"):
+        if command not in ("train", "analyze", "--help", "-h"):
             raise SettingError(f"There is no command {command!r}. Try: fedsgd train --help")
-        _train(rest if command == "train" else [command])
+        _run(command, [command] if command.startswith("-") else rest)
     except KeyboardInterrupt as interrupt:
         print(str(interrupt) or "Interrupted.", file=sys.stderr)
         sys.exit(130)

@@ -56,7 +56,52 @@ def _read(path: str) -> Settings:
         raise SettingError(f"config: {path} is not valid YAML: {error}") from error
     if not isinstance(contents, dict):
         raise SettingError(f"config: {path} must hold lines of the form `flag: value`")
-    return dict(_flattened(contents))
+    if (swept := contents.pop("sweep", None) or {}) == UNRECORDED:
+        raise SettingError(
+            f"config: {path} is of a sweep made in Python; its cells have configs of their own"
+        )
+    swept = swept if isinstance(swept, dict) else _sweeps(swept if isinstance(swept, list) else [swept])
+    swept |= {
+        key.removeprefix("sweep."): contents.pop(key) for key in [*contents] if str(key).startswith("sweep.")
+    }
+    return dict(_flattened(contents)) | {
+        "sweep": {str(key): _axis(key, values) for key, values in swept.items()}
+    }
+
+
+def _axis(key: str, values: Any) -> Any:
+    """A swept key's list of values, or its named groups of settings."""
+    if isinstance(values, dict):
+        if not all(isinstance(group, dict) for group in values.values()):
+            raise SettingError(
+                f"sweep: names under {key} must hold settings. For an argument, write {key}.NAME: [A, B]"
+            )
+        return {name: dict(_flattened(group)) for name, group in values.items()}
+    return _split(values) if isinstance(values, str) else values
+
+
+def _split(text: str) -> list[str]:
+    """At the commas outside brackets, so that a value may itself be a list."""
+    values, depth = [""], 0
+    for character in text:
+        depth += (character == "[") - (character == "]")
+        if character == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += character
+    return [value.strip() for value in values]
+
+
+def _sweeps(texts: list[Any]) -> Settings:
+    swept: Settings = {}
+    for text in map(str, texts):
+        key, _, values = text.partition("=")
+        if not key or "" in _split(values):
+            raise SettingError(f"--sweep takes KEY=A,B,C, such as optimizer.lr=0.1,0.01; got {text!r}")
+        if key in swept:
+            raise SettingError(f"--sweep names {key} twice; list all its values in one")
+        swept[key] = _split(values)
+    return swept
 
 
 def _flags(arguments: list[str]) -> Iterator[tuple[str, str]]:
@@ -71,19 +116,28 @@ def _flags(arguments: list[str]) -> Iterator[tuple[str, str]]:
 
 
 def _overlay(below: Settings, above: Settings) -> Settings:
-    """Naming another class for a part drops the arguments that were meant for the old one."""
+    """Naming another class for a part drops the arguments that were meant for the old one.
+
+    Giving a key one value ends an earlier sweep over it.
+    """
     replaced = tuple(f"{key}." for key in above if below.get(key, above[key]) != above[key])
-    return {key: value for key, value in below.items() if not key.startswith(replaced)} | above
+    kept = {key: value for key, value in below.items() if not key.startswith(replaced)}
+    still_swept = {key: values for key, values in below.get("sweep", {}).items() if key not in above}
+    return kept | above | {"sweep": still_swept | above["sweep"]}
+
+
+def _names_data(layer: Settings) -> bool:
+    groups = [group for axis in layer["sweep"].values() if isinstance(axis, dict) for group in axis.values()]
+    return any("data" in settings for settings in (layer, layer["sweep"], *groups))
 
 
 def gather(arguments: list[str]) -> Settings:
     """Flags win over files, and later files over earlier. With no `data`, the demonstration lies beneath."""
     flags = list(_flags(arguments))
     layers = [_read(value) for key, value in flags if key == "config"]
-    layers.append({key: value for key, value in flags if key != "config"})
-    settings = dict(
-        DEFAULT_PARTS if any("data" in layer for layer in layers) else DEFAULT_PARTS | DEMONSTRATION
-    )
+    swept = _sweeps([value for key, value in flags if key == "sweep"])
+    layers.append({key: value for key, value in flags if key != "config"} | {"sweep": swept})
+    settings = dict(DEFAULT_PARTS if any(map(_names_data, layers)) else DEFAULT_PARTS | DEMONSTRATION)
     for layer in layers:
         settings = _overlay(settings, layer)
     if unrecorded := [key for key, value in settings.items() if value == UNRECORDED]:

@@ -1,7 +1,8 @@
 """Who exchanges what: nobody, a server, a token or neighbours."""
 
-from fedsgd.cooperation.base import Alone, Centralized, Cooperation, Learner
+from fedsgd.cooperation.base import Alone, Centralized, Cooperation, Learner, Usage
 from fedsgd.cooperation.federated import SCAFFOLD, Federated
+from fedsgd.cooperation.fusion import LeastSquaresFusion
 from fedsgd.cooperation.network import DIGing, NetworkMethod
 from fedsgd.cooperation.token import TokenWalk
 
@@ -13,6 +14,8 @@ __all__ = [
     "DIGing",
     "Federated",
     "Learner",
+    "LeastSquaresFusion",
     "NetworkMethod",
     "TokenWalk",
+    "Usage",
 ]

@@ -1,11 +1,28 @@
 """What a cooperation owes, and the two baselines: no exchange at all, and full exchange."""
 
+from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from fedsgd.engines import each
 from fedsgd.samplers import Gradient
+from fedsgd.theory.problem import Problem
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The sizes from which a cooperation counts its costs."""
+
+    #: Of the model.
+    weights: int
+    #: A sample's features and targets.
+    sample_scalars: int
+    #: The mean samples in one update of each agent.
+    batches: np.ndarray
+    #: Each agent's rows, or None for endless data.
+    rows: np.ndarray | None
 
 
 class Learner(Protocol):
@@ -52,11 +69,22 @@ class Cooperation:
         #: By how much a step can exceed one of plain gradient descent. It guides the default step size.
         self.amplification = 1.0
 
+    def examine(self, problem: Problem) -> None:
+        """Called after `prepare`, for a cooperation that needs more of the data than its gradients."""
+
     def start(self, w: Tensor) -> Any:
         return None
 
     def step(self, w: Tensor, state: Any) -> tuple[Tensor, Any]:
         raise NotImplementedError(f"{type(self).__name__} must define step(w, state)")
+
+    def samples_used(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
+        """How many samples one run has used after each of `steps`, on average."""
+        return steps * self.updates * usage.batches.mean()
+
+    def scalars_sent(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
+        """How many numbers its agents have sent by then, or NaN. What a server sends does not count."""
+        return steps * np.nan
 
     def summary(self) -> dict[str, Any]:
         """Entries for summary.json."""
@@ -71,6 +99,9 @@ class Alone(Cooperation):
     def step(self, w: Tensor, state: None) -> tuple[Tensor, None]:
         return each(self.agents, lambda k: self.learner.apply(w[k], self.learner.gradient(w[k], k), k)), state
 
+    def scalars_sent(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
+        return steps * 0
+
 
 class Centralized(Cooperation):
     """One learner takes a batch from every agent and steps along Σ p_k·ĝ_k."""
@@ -82,3 +113,8 @@ class Centralized(Cooperation):
 
         # The sum of the booleans says whether any batch arrived.
         return self.learner.apply(w, each(self.agents, share, summed=True)), state
+
+    def scalars_sent(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
+        """The raw data: all rows once, or each sample of an endless stream. A lone agent is the learner."""
+        samples = self.samples_used(steps, usage) if usage.rows is None else (steps > 0) * usage.rows.sum()
+        return samples * float(usage.sample_scalars * (self.agents > 1))

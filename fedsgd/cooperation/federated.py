@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedsgd import checks
-from fedsgd.cooperation.base import Cooperation
+from fedsgd.cooperation.base import Cooperation, Usage
 from fedsgd.engines import Table, draw, each, loop
 from fedsgd.samplers import Gradient
 
@@ -92,6 +93,9 @@ class Federated(Cooperation):
     def step(self, w: Tensor, state: Any) -> tuple[Tensor, Any]:
         return self.move(w, *self.gather(w, state)), state
 
+    def scalars_sent(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
+        return steps * self.cohort_size * usage.weights
+
 
 class SCAFFOLD(Federated):
     """FedAvg without the drift of local steps (Karimireddy et al., 2020), for twice the traffic.
@@ -129,3 +133,6 @@ class SCAFFOLD(Federated):
     def step(self, w: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         cohort, (changes, control_changes) = self.gather(w, state)
         return self.move(w, cohort, changes), state + self.weights[cohort] @ control_changes
+
+    def scalars_sent(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
+        return 2 * super().scalars_sent(steps, usage)

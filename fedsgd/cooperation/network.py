@@ -6,6 +6,7 @@ from scipy import sparse
 from torch import Tensor
 
 from fedsgd import graphs
+from fedsgd.cooperation.base import Usage
 from fedsgd.cooperation.on_graph import OnGraph
 from fedsgd.engines import each, loop
 from fedsgd.samplers import Gradient
@@ -76,3 +77,7 @@ class DIGing(NetworkMethod):
         w = self.apply(self.mix(w), tracked)
         gradient = self.gradient(w)
         return w, (self.mix(tracked) + gradient - previous, gradient)
+
+    def scalars_sent(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
+        """w and z, each way along every edge."""
+        return steps * 4 * self.edges * usage.weights

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedsgd import checks, graphs
 from fedsgd.chains import Chain
+from fedsgd.cooperation.base import Usage
 from fedsgd.cooperation.on_graph import OnGraph
 from fedsgd.engines import draw
 
@@ -52,3 +53,10 @@ class TokenWalk(OnGraph):
     def step(self, w: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         w = self.learner.apply(w, self.scaled_gradient(w, state))
         return w, self.chain.advance(state, draw("token", 0, self.learner.step))
+
+    def samples_used(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
+        return steps * (self.law @ usage.batches)
+
+    def scalars_sent(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
+        """The weights, whenever the token moves."""
+        return steps * usage.weights * (self.law @ (1 - self.matrix.diagonal()))

@@ -1,6 +1,7 @@
 """What a sampler owes, and how any sampler serves a DataLoader."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -72,6 +73,16 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         """How often each of an agent's rows is drawn in the long run, or None if equally often."""
         return None
 
+    def samples_per_update(self, rows: int) -> float:
+        """How many samples one update uses on average, for an agent with this many rows. NaN if unknown."""
+        if type(self).estimate is not Sampler.estimate:
+            return math.nan
+        # Its batches are nearly always of one size, and then a few tell. A copy keeps any state of its own.
+        position, trial = _Position(rows, 1, Machine(Memory(1))), copy.copy(self)
+        with torch.random.fork_rng(devices=[]):
+            sizes = {len(position.next_batch(trial)) for _ in range(8)}
+        return sizes.pop() if len(sizes) == 1 else math.nan
+
     def over(self, dataset: Sized | int, batches: int | None = None, seed: int = 0) -> Self:
         """A copy to give a DataLoader as its `batch_sampler`. It draws as agent 0 of run 0 would.
 
@@ -81,7 +92,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         rows = checks.count("the dataset's length", dataset if isinstance(dataset, int) else len(dataset))
         self.prepare(torch.tensor([rows]))
         if batches is None:
-            batches = max(1, rows // getattr(self, "batch_size", rows))
+            batches = max(1, rows // getattr(getattr(self, "inner", self), "batch_size", rows))
         bound = copy.copy(self)
         bound._position = _Position(rows, checks.count("batches", batches), Machine(Memory(1), seed))
         return bound

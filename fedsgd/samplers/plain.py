@@ -33,6 +33,9 @@ class FullBatch(Sampler):
     def advance(self, state: None, rows: Tensor, draw: Draw) -> tuple[None, None]:
         return state, None
 
+    def samples_per_update(self, rows: int) -> float:
+        return rows if type(self) is FullBatch else super().samples_per_update(rows)
+
 
 class Sequential(Sampler):
     """The agent's rows in their stored order, starting again after the last.

@@ -1,5 +1,6 @@
 """Samplers that drop or weigh the batches of another one."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,26 +9,29 @@ from torch import Tensor
 from fedsgd import checks
 from fedsgd.engines import Draw, loop, when
 from fedsgd.errors import SettingError
+from fedsgd.parts import is_current
 from fedsgd.samplers.base import Feed, Gradient, Sampler
 from fedsgd.samplers.plain import MiniBatch
 
 
 class _Stacked(Sampler):
-    source: Sampler
-
-    def _stack_on(self, source: Sampler) -> None:
-        if not isinstance(source, Sampler):
+    def _stack_on(self, source: Sampler | None, default: Sampler) -> None:
+        if not isinstance(source, Sampler | None):
             raise SettingError(f"sampler.source must be a fedsgd sampler, got {source!r}")
-        self.source = source
+        self.source, self.inner = source, source or default
+
+    def _inner_samples(self, rows: int) -> float:
+        is_counted = is_current(self, "samples_per_update", after=("estimate",))
+        return self.inner.samples_per_update(rows) if is_counted else math.nan
 
     def prepare(self, sizes: Tensor | None) -> None:
-        self.source.prepare(sizes)
+        self.inner.prepare(sizes)
 
     def row_law(self) -> Tensor | None:
-        return self.source.row_law()
+        return self.inner.row_law()
 
     def start(self, rows: Tensor, draw: Draw) -> Any:
-        return self.source.start(rows, draw)
+        return self.inner.start(rows, draw)
 
 
 class Bernoulli(_Stacked):
@@ -44,22 +48,25 @@ class Bernoulli(_Stacked):
 
     def __init__(self, p: float, batch_size: int = 1, source: Sampler | None = None) -> None:
         self.p = checks.fraction("sampler.p", p)
-        self._stack_on(source or MiniBatch(batch_size))
-        if type(self.source).estimate is not Sampler.estimate:
+        self._stack_on(source, MiniBatch(batch_size))
+        if type(self.inner).estimate is not Sampler.estimate:
             raise SettingError(
                 f"Bernoulli cannot drop the batches of {type(source).__name__}; make it the source instead"
             )
-        self.batch_size = getattr(self.source, "batch_size", 1)
-        if batch_size not in (1, self.batch_size):
+        self.batch_size = batch_size
+        if batch_size not in (1, getattr(self.inner, "batch_size", 1)):
             raise SettingError("sampler.batch_size belongs on the source, when there is one")
-        self.variance = (self.source.variance + 1 - self.p) / self.p
-        self.amplification = self.source.amplification / self.p
+        self.variance = (self.inner.variance + 1 - self.p) / self.p
+        self.amplification = self.inner.amplification / self.p
 
     def estimate(self, state: Any, feed: Feed, draw: Draw) -> tuple[Any, Gradient]:
-        state, indices = self.source.advance(state, feed.rows, draw)
+        state, indices = self.inner.advance(state, feed.rows, draw)
         arrived = draw.at("arrival").bernoulli(self.p)
         value = when(arrived, lambda _: feed.gradient(indices, draw) * (1 / self.p), feed.zero)
         return state, Gradient(value, arrived)
+
+    def samples_per_update(self, rows: int) -> float:
+        return self.p * self._inner_samples(rows)
 
 
 class MLMC(_Stacked):
@@ -78,9 +85,9 @@ class MLMC(_Stacked):
         self.levels = checks.count("sampler.levels", levels)
         if self.levels > 40:
             raise SettingError(f"sampler.levels must be at most 40, got {levels}")
-        self._stack_on(source or MiniBatch())
-        self.variance = (1 + self.levels) * self.source.variance
-        self.amplification = (1 + self.levels) * self.source.amplification
+        self._stack_on(source, MiniBatch())
+        self.variance = (1 + self.levels) * self.inner.variance
+        self.amplification = (1 + self.levels) * self.inner.amplification
 
     def over(self, *args: Any, **kwargs: Any) -> Any:
         raise SettingError("MLMC gives its rows different weights, which a DataLoader cannot pass on")
@@ -93,9 +100,12 @@ class MLMC(_Stacked):
 
         def add(place: Tensor, carry: tuple[Any, Tensor]) -> tuple[Any, Tensor]:
             # 2ʲ(g⁽ʲ⁾ − g⁽ʲ⁻¹⁾) is the second half's sum less the first's. g⁽⁰⁾ cancels the very first.
-            state, gradient = self.source.estimate(carry[0], feed, draw.at(place))
+            state, gradient = self.inner.estimate(carry[0], feed, draw.at(place))
             weight = torch.where(place >= half, 1, torch.where(place == 0, 0, -1))
             return state, carry[1] + weight * gradient.value
 
         state, total = loop((2 * half).clamp(min=1), add, (state, feed.zero))
         return state, Gradient(total)
+
+    def samples_per_update(self, rows: int) -> float:
+        return (self.levels + 2.0**-self.levels) * self._inner_samples(rows)

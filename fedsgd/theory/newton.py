@@ -46,6 +46,17 @@ class Curvature:
         return vector.norm().item()
 
 
+def solve_semidefinite(matrix: Tensor, right: Tensor, *, definite: bool) -> Tensor:
+    """An x with matrix·x = right, leaving out directions in which the matrix vanishes."""
+    # Scaled to a unit diagonal, so that features in very different units do not look singular.
+    scale = torch.where(matrix.diagonal() > 0, matrix.diagonal().rsqrt(), 0)
+    matrix, right = scale[:, None] * matrix * scale, scale * right
+    factor, failed = torch.linalg.cholesky_ex(matrix)
+    if definite and not failed:
+        return scale * torch.cholesky_solve(right[:, None], factor)[:, 0]
+    return scale * (torch.linalg.pinv(matrix, rtol=1e-14 * len(right) ** 0.5, hermitian=True) @ right)
+
+
 @dataclass
 class Newton:
     """Minimises `function`, with the matrix that `hessian` gives or else by conjugate gradients.
@@ -62,14 +73,7 @@ class Newton:
         """An x with Hx = right. Directions in which H vanishes are left out."""
         if self.hessian is None:
             return self._conjugate_gradients(point, right, tolerance)
-        matrix = self.hessian(point)
-        # Scaled to a unit diagonal, so that features in very different units do not look singular.
-        scale = torch.where(matrix.diagonal() > 0, matrix.diagonal().rsqrt(), 0)
-        matrix, right = scale[:, None] * matrix * scale, scale * right
-        factor, failed = torch.linalg.cholesky_ex(matrix)
-        if self.definite and not failed:
-            return scale * torch.cholesky_solve(right[:, None], factor)[:, 0]
-        return scale * (torch.linalg.pinv(matrix, rtol=1e-14 * len(right) ** 0.5, hermitian=True) @ right)
+        return solve_semidefinite(self.hessian(point), right, definite=self.definite)
 
     def _conjugate_gradients(self, point: Curvature, right: Tensor, tolerance: float) -> Tensor:
         x, residual, direction = torch.zeros_like(right), right, right

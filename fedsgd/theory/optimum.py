@@ -12,8 +12,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fedsgd.objective import Risk, over_rows
+from fedsgd.objective import Risk
 from fedsgd.optim import Ball, Constraint
+from fedsgd.theory.forms import linear_form, probes
 from fedsgd.theory.newton import Curvature, Newton, OutOfBudget
 
 MATRIX_UP_TO = 1000  # Weights. Past this the Hessian is never formed, which a loss with kinks needs.
@@ -24,22 +25,15 @@ _PRODUCT_WORK = 2e10  # Rows × weights × Hessian-vector products, in one solve
 
 @dataclass(frozen=True)
 class Optimum:
-    """The least risk and its minimiser. Where either is None, `reason` says why."""
+    """The least risk and its minimiser. Where either is None, `reason` says why.
+
+    `point` has the least risk, to the solver's accuracy, even where it is not the only such point.
+    """
 
     risk: float | None = None
     weights: Tensor | None = None
     reason: str = ""
-
-
-def probes(risk: Risk, count: int) -> Tensor:
-    """Fixed random weights at several scales, at which the risk's form can be tested."""
-    noise = torch.randn(
-        count, risk.model.size, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
-    )
-    typical = risk.features[risk.spread_rows(64)].double().square().mean().sqrt().clamp(min=1e-30)
-    return (noise * torch.logspace(-1, 2, count)[:, None] / (typical * risk.model.size**0.5)).to(
-        risk.model.dtype
-    )
+    point: Tensor | None = None
 
 
 @torch.no_grad()
@@ -57,7 +51,7 @@ def looks_convex(risk: Risk) -> bool:
 
 
 @torch.no_grad()
-def _has_pieces(risk: Risk) -> bool:
+def has_pieces(risk: Risk) -> bool:
     """Whether the model's `pieces` describe the loss in use, which a subclass may have replaced."""
     pieces, sample = getattr(risk.model.module, "pieces", None), risk.on_rows(risk.spread_rows(64))
 
@@ -66,23 +60,6 @@ def _has_pieces(risk: Risk) -> bool:
         return bool(torch.isclose(sample.mean(from_pieces), sample.mean_loss(w), rtol=1e-10))
 
     return pieces is not None and all(map(agrees, probes(risk, 4)))
-
-
-@torch.no_grad()
-def _design_matrix(risk: Risk) -> Tensor | None:
-    """X, if the model gives each row one score of the form Xw + c, and the loss sees only those."""
-    size = risk.model.size
-    origin = risk.output(torch.zeros(size, dtype=torch.float64))
-    if not isinstance(origin, Tensor) or origin.numel() != risk.rows:
-        return None
-    with torch.enable_grad():
-        if risk.loss_of(probes(risk, 1)[0].requires_grad_(), origin).requires_grad:
-            return None
-    design = (over_rows(risk.output, torch.eye(size, dtype=torch.float64)) - origin).reshape(size, -1).T
-    is_affine = all(
-        torch.allclose(design @ w, (risk.output(w) - origin).flatten(), atol=1e-9) for w in probes(risk, 3)
-    )
-    return design if is_affine else None
 
 
 def _soft_maximum(first: Tensor, second: Tensor, width: float) -> Tensor:
@@ -94,12 +71,12 @@ def _soft_maximum(first: Tensor, second: Tensor, width: float) -> Tensor:
 class _Solver:
     def __init__(self, risk: Risk) -> None:
         self.risk, self.size = risk, risk.model.size
-        self.kinked = _has_pieces(risk)
+        self.kinked = has_pieces(risk)
         self.start = torch.zeros(self.size, dtype=torch.float64)
         self.scale = max(abs(risk(self.start).item()), 1e-300)
         work = risk.rows * self.size**2 if self.size <= MATRIX_UP_TO else math.inf
-        self.design = _design_matrix(risk) if work <= _MATRIX_WORK else None
-        self.forms_matrix = self.design is not None or work * _AUTOGRAD_PENALTY <= _MATRIX_WORK
+        self.form = linear_form(risk) if work <= _MATRIX_WORK else None
+        self.forms_matrix = self.form is not None or work * _AUTOGRAD_PENALTY <= _MATRIX_WORK
 
     def _newton(self, constraint: Constraint | None = None, width: float = 0.0) -> Newton:
         """For the risk with barriers of this width on its kinks and on the constraint."""
@@ -115,16 +92,11 @@ class _Solver:
             return risk.penalty(w) - (width * constraint.slack(w).log().mean() if constraint else 0)
 
         def hessian(point: Curvature) -> Tensor:
-            if self.design is None:
+            if self.form is None:
                 return point.matrix(at_once=max(1, 2**20 // risk.rows))
-            output = risk.output(point.w).detach()
-            # Each row's loss depends on its own score alone, so their Hessian is diagonal.
-            bends = (
-                Curvature(partial(of_output, point.w.detach()), output)
-                .times(torch.ones_like(output))
-                .flatten()
-            )
-            return self.design.T * bends @ self.design + Curvature(of_weights, point.w).matrix(self.size)
+            w = point.w.detach()
+            of_rows = self.form.hessian(partial(of_output, w), risk.output(w))
+            return of_rows + Curvature(of_weights, w).matrix(self.size)
 
         return Newton(
             lambda w: (of_output(w, risk.output(w)) if self.kinked else risk.mean_loss(w)) + of_weights(w),
@@ -172,7 +144,7 @@ class _Solver:
             w, doubt = self._with_barriers(constraint)
             reason = reason and doubt
         hint = "; a positive model.l2 gives one minimiser" if reason else ""
-        return Optimum(self.risk(w).item(), None if reason else w, reason + hint)
+        return Optimum(self.risk(w).item(), None if reason else w, reason + hint, w)
 
 
 def solve(risk: Risk, constraint: Constraint | None = None) -> Optimum:
@@ -180,8 +152,7 @@ def solve(risk: Risk, constraint: Constraint | None = None) -> Optimum:
     if not looks_convex(risk):
         return Optimum(reason="the model's loss is not convex in its weights")
     try:
-        exact = Risk(risk.model.for_evaluation(torch.float64), risk.features, risk.targets, risk.weights)
-        return _Solver(exact).solve(constraint)
+        return _Solver(risk.in_float64()).solve(constraint)
     except OutOfBudget:
         return Optimum(
             reason="the solver could not confirm a minimum: the problem is too large, or its loss has kinks"

@@ -9,14 +9,19 @@ import torch
 from torch import Tensor
 from torchmetrics import MetricCollection
 
-from fedsgd import checks, theory
+from fedsgd import checks
 from fedsgd.errors import SettingError
+from fedsgd.samplers import FullBatch
+from fedsgd.theory.problem import Problem
 from fedsgd.training.metrics import MSD, Accuracy, CurveMetric, ExcessRisk, MeanLoss, MeanRisk
-from fedsgd.training.problem import Problem
+from fedsgd.training.regret import Regret, StepExcess
+from fedsgd.training.setup import Setup
 
 Metrics = Sequence[str | tuple[str, CurveMetric]] | Mapping[str, CurveMetric]
 
 STANDARD = ("risk", "excess_risk", "msd", "accuracy", "test_loss", "test_accuracy")
+# Regret is measured at every step, which slows training, so it has to be asked for.
+ON_REQUEST = ("regret",)
 MEASURING_SECONDS = 2.0
 
 
@@ -35,7 +40,15 @@ def _predictor(problem: Problem) -> Callable[[Tensor], Tensor] | None:
     )
 
 
-def _standard(name: str, problem: Problem, optimum: Callable[[], theory.Optimum]) -> CurveMetric | None:
+def _standard(name: str, setup: Setup) -> CurveMetric | None:
+    problem, optimum = setup.problem, setup.optimum
+    if name == "regret":
+        in_full = isinstance(setup.recipe.sampler, FullBatch)
+        return (
+            None
+            if (best := optimum().point) is None
+            else Regret(StepExcess(problem.risk, best, in_full=in_full))
+        )
     if name == "msd":
         return None if (weights := optimum().weights) is None else MSD(weights)
     if name == "excess_risk":
@@ -48,26 +61,27 @@ def _standard(name: str, problem: Problem, optimum: Callable[[], theory.Optimum]
     return MeanRisk(risk) if name == "risk" else MeanLoss(risk)
 
 
-def choose_metrics(
-    asked: Metrics | None, problem: Problem, optimum: Callable[[], theory.Optimum]
-) -> dict[str, CurveMetric]:
-    """By default, all standard metrics that apply. `optimum` is called only if one needs it."""
+def choose_metrics(setup: Setup) -> dict[str, CurveMetric]:
+    """By default, all standard metrics that apply. The optimum is solved for only if one needs it."""
+    asked: Metrics | None = setup.recipe.metrics
     chosen = {}
     for entry in STANDARD if asked is None else asked.items() if isinstance(asked, Mapping) else asked:
         if isinstance(entry, str):
-            name, metric = entry, _standard(checks.choice("metrics", entry, STANDARD), problem, optimum)
+            name, metric = entry, _standard(checks.choice("metrics", entry, STANDARD + ON_REQUEST), setup)
             if metric is None and asked is not None:
                 lack = (
                     "there are no held-out rows; see data.test_fraction"
-                    if name.startswith("test_") and not problem.test_risk
+                    if name.startswith("test_") and not setup.problem.test_risk
                     else "the model is no classifier"
                 )
-                reason = optimum().reason if name in ("msd", "excess_risk") else lack
+                reason = setup.optimum().reason if name in ("msd", "excess_risk", "regret") else lack
                 raise SettingError(f"metrics: this problem has no {name}, because {reason}")
         else:
             name, metric = entry
-            if not isinstance(metric, CurveMetric) or name == "step":
-                raise SettingError(f"metrics: {name!r} must be a fedsgd.training.CurveMetric, not named step")
+            if not isinstance(metric, CurveMetric) or name in ("step", "samples", "scalars"):
+                raise SettingError(
+                    f"metrics: {name!r} must be a CurveMetric, not named step, samples or scalars"
+                )
         if metric is not None:
             chosen[name] = metric
     return chosen
@@ -89,7 +103,12 @@ class Curves:
         self.steps = [steps * point // points for point in range(points + 1)]
         self.rows: list[dict[str, float]] = []
         self.stride = 1
-        self._cheap = _collection({name: metric for name, metric in metrics.items() if not metric.rows})
+        summed = {name: metric for name, metric in metrics.items() if isinstance(metric, Regret)}
+        self.excess = next((metric.excess for metric in summed.values()), None)
+        self._summed = _collection(dict(summed))
+        self._cheap = _collection(
+            {name: m for name, m in metrics.items() if not m.rows and name not in summed}
+        )
         self._costly = _collection({name: metric for name, metric in metrics.items() if metric.rows})
 
     def thin_out(self, models: int, size: int, training_seconds: float) -> None:
@@ -98,7 +117,7 @@ class Curves:
         seconds = len(self.steps) * models * rows * (5 + 0.08 * size) * 1e-9
         self.stride = max(1, math.ceil(seconds / max(MEASURING_SECONDS, training_seconds)))
 
-    def record(self, weights: Tensor) -> list[dict[str, float]]:
+    def record(self, weights: Tensor, regrets: Tensor | None) -> list[dict[str, float]]:
         """Measure the next logged points from weights (runs, points, models, size), and give their rows."""
         first, last = len(self.rows), len(self.steps) - 1
         rows: list[dict[str, float]] = [
@@ -106,14 +125,19 @@ class Curves:
         ]
         places = range(len(rows))
         due = [place for place in places if first + place == 0 or (last - first - place) % self.stride == 0]
-        for collection, chosen in ((self._cheap, list(places)), (self._costly, due)):
+        totals = weights if regrets is None else regrets[:, :, None, None]
+        for collection, chosen, inputs in (
+            (self._cheap, list(places), weights),
+            (self._costly, due, weights),
+            (self._summed, list(places), totals),
+        ):
             if len(collection) and chosen:
                 collection.reset()
                 # At step 0 all models are the same, and two of them show the same mean and spread.
                 collection.update(
-                    weights[:2, :, :1]
+                    inputs[:2, :, :1]
                     if self.steps[first + chosen[-1]] == 0 and len(rows) == 1
-                    else weights[:, chosen]
+                    else inputs[:, chosen]
                 )
                 for name, (means, errors) in collection.compute().items():
                     for place, mean, error in zip(chosen, means.tolist(), errors.tolist(), strict=True):

@@ -19,14 +19,14 @@ from fedsgd.training.simulation import Simulation
 _LARGEST_ARRAY = 10_000
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Path):
         return str(value)
     if isinstance(value, np.ndarray | np.generic | torch.Tensor) and np.prod(value.shape) <= _LARGEST_ARRAY:
-        return _plain(value.tolist())
-    if isinstance(value, list | tuple) and UNRECORDED not in (entries := [_plain(entry) for entry in value]):
+        return plain(value.tolist())
+    if isinstance(value, list | tuple) and UNRECORDED not in (entries := [plain(entry) for entry in value]):
         return entries
     return UNRECORDED
 
@@ -40,14 +40,14 @@ def _class_name(kind: str, cls: Any) -> str:
 
 def _state(part: Any) -> dict[str, Any]:
     """The plain attributes of an object and, if it is a module, its tensors."""
-    state = {name: plain for name, value in vars(part).items() if (plain := _plain(value)) != UNRECORDED}
+    state = {name: kept for name, value in vars(part).items() if (kept := plain(value)) != UNRECORDED}
     if isinstance(part, torch.nn.Module):
         tensors = [*part.parameters(), *part.buffers()]
         state["tensors"] = [(x.dtype, x.requires_grad, x.tolist()) for x in tensors]
     return state
 
 
-def _is_rebuilt(part: Any, arguments: dict[str, Any]) -> bool:
+def is_rebuilt(part: Any, arguments: dict[str, Any]) -> bool:
     """Whether these arguments give the same object, which a subclass or a later change may prevent."""
     try:
         with torch.random.fork_rng(devices=[]):
@@ -67,15 +67,19 @@ def _part(key: str, kind: str, cls: Any, values: dict[str, Any]) -> dict[str, An
         elif name not in SUPPLIED.get(kind, ()):
             # Data stays out of the folder, however small.
             is_data = name.endswith(("features", "targets", "agent_ids")) and np.ndim(value) > 0
-            settings[f"{key}.{name}"] = UNRECORDED if is_data else _plain(value)
+            settings[f"{key}.{name}"] = UNRECORDED if is_data else plain(value)
     return settings
 
 
+def arguments_of(part: Any) -> dict[str, Any]:
+    """A guess that each argument is kept in the attribute of its name, which `is_rebuilt` can check."""
+    return {name: vars(part).get(name, UNRECORDED) for name in parameters(type(part))}
+
+
 def _instance(key: str, kind: str, part: Any) -> dict[str, Any]:
-    """Guesses that each argument is kept in the attribute of its name, and checks the guess."""
-    arguments = {name: vars(part).get(name, UNRECORDED) for name in parameters(type(part))}
+    arguments = arguments_of(part)
     settings = _part(key, kind, type(part), arguments)
-    if UNRECORDED not in settings.values() and not _is_rebuilt(part, arguments):
+    if UNRECORDED not in settings.values() and not is_rebuilt(part, arguments):
         settings[f"{key}.state"] = UNRECORDED
     return settings
 
@@ -107,4 +111,4 @@ def describe(simulation: Simulation, data: AgentData) -> dict[str, Any]:
     settings |= _factory("scheduler", recipe.scheduler) if recipe.scheduler else {}
     settings |= _instance("cooperation", "cooperation", recipe.cooperation)
     settings |= {"loss": UNRECORDED} if recipe.loss else {}
-    return settings | {entry.name: _plain(getattr(recipe, entry.name)) for entry in fields(RunSettings)}
+    return settings | {entry.name: plain(getattr(recipe, entry.name)) for entry in fields(RunSettings)}

@@ -2,19 +2,21 @@
 
 import math
 import time
-from dataclasses import fields
 from typing import Any
 
 import torch
 from lightning import LightningModule
 from lightning.pytorch.callbacks import LearningRateMonitor
 
+from fedsgd import checks
 from fedsgd.data import AgentData
 from fedsgd.errors import SettingError
+from fedsgd.theory.problem import Model
+from fedsgd.training import board
 from fedsgd.training.checkpoint import training_state
-from fedsgd.training.problem import Model
 from fedsgd.training.recipe import Recipe
 from fedsgd.training.result import Result
+from fedsgd.training.setup import Problems
 from fedsgd.training.simulation import Simulation
 
 
@@ -42,17 +44,14 @@ class Experiment(LightningModule):
     def __init__(self, model: Model, **settings: Any) -> None:
         super().__init__()
         self.automatic_optimization = False
-        known = [entry.name for entry in fields(Recipe)]
-        if unknown := [name for name in settings if name not in known]:
-            raise SettingError(f"There is no setting {unknown[0]!r}. The settings are: {', '.join(known)}.")
-        self.recipe = Recipe(model, **settings)
+        self.recipe = checks.filled(Recipe, {"model": model, **settings})
         self._simulation: Simulation | None = None
         self._data: AgentData | None = None
 
-    def prepare(self, data: AgentData) -> Simulation:
+    def prepare(self, data: AgentData, problems: Problems | None = None) -> Simulation:
         """Check all settings, solve for the optimum and compile. `fit` does this if need be."""
         if self._simulation is None:
-            self._simulation, self._data = Simulation(self.recipe, data), data
+            self._simulation, self._data = Simulation(self.recipe, data, problems), data
         elif data is not self._data:
             raise SettingError("This Experiment was set up on other data; make a new one")
         return self._simulation
@@ -93,6 +92,8 @@ class Experiment(LightningModule):
 
     def on_train_start(self) -> None:
         self._started = time.perf_counter() - self.simulation.seconds["train"]
+        for logger in self.loggers:
+            board.lay_out(logger, self.simulation.curves.metrics, self.simulation.forecast.lines.columns)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
         self.trainer.should_stop |= self.simulation.is_done
@@ -116,8 +117,9 @@ class Experiment(LightningModule):
         errors = {
             f"stderr/{name}": error for name in measured if not math.isnan(error := row[f"{name}_stderr"])
         }
+        step = int(row["step"])
         for logger in self.loggers:  # self.log would plot against the count of blocks.
-            logger.log_metrics(measured | errors, step=int(row["step"]))
+            logger.log_metrics(measured | errors | self.simulation.forecast.at(step), step=step)
         self.trainer.callback_metrics.update(
             {name: torch.tensor(x, dtype=torch.float64) for name, x in measured.items()}
         )

@@ -2,9 +2,12 @@
 
 import json
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 import yaml
 
@@ -15,6 +18,8 @@ _OURS = (
     "config.yaml",
     "curves.csv",
     "curves.png",
+    "curves.pdf",
+    "theory.csv",
     "model.pt",
     "summary.json",
     "checkpoint.ckpt",
@@ -45,18 +50,38 @@ class RunFolder:
         except OSError as error:
             raise SettingError(f"out: cannot write to {self.path}: {error}") from error
 
+    def release(self) -> None:
+        """Undo `claim`, when nothing came of it."""
+        (self.path / "config.yaml").unlink()
+        with suppress(OSError):  # It holds other files.
+            self.path.rmdir()
+
     def write_curves(self, result: Result) -> None:
         result.curves.to_csv(self.path / "curves.csv", index=False)
+        if len(result.theory.columns) > 1:
+            result.theory.to_csv(self.path / "theory.csv", index=False)
 
     def write_outcome(self, result: Result) -> None:
         torch.save(dict(result.model.state_dict()), self.path / "model.pt")
-        result.plot(self.path / "curves.png")
-        summary = _finite(result.summary)
-        (self.path / "summary.json").write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
+        self._write_summary(result.summary)
+
+    def write_study(self, curves: pd.DataFrame, summary: dict[str, Any]) -> None:
+        curves.to_csv(self.path / "curves.csv", index=False)
+        self._write_summary(summary)
+
+    def write_figure(self, save: Callable[[Path], object], ending: str) -> None:
+        for suffix in {"png", ending}:
+            save(self.path / f"curves.{suffix}")
+
+    def _write_summary(self, summary: dict[str, Any]) -> None:
+        text = json.dumps(_finite(summary), indent=2)
+        (self.path / "summary.json").write_text(text + "\n", encoding="utf-8")
 
 
 def _finite(value: Any) -> Any:
     """JSON has no NaN or infinity."""
     if isinstance(value, dict):
         return {key: _finite(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [_finite(entry) for entry in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

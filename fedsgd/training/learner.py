@@ -14,8 +14,8 @@ from fedsgd.errors import SettingError
 from fedsgd.optim import Constraint
 from fedsgd.samplers import Feed, Gradient, Sampler
 from fedsgd.samplers.base import first_draw, later_draw
+from fedsgd.theory.problem import Problem
 from fedsgd.training.optimizers import Factory, Settings, Stepper
-from fedsgd.training.problem import Problem
 
 _LARGEST_CHUNK = 1024
 

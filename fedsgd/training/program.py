@@ -1,5 +1,6 @@
 """The program that an engine runs: a block of steps, with a snapshot at each logged point."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ class _Run(NamedTuple):
     w: Tensor
     cooperation: Any
     average: Tensor | None
+    regret: Tensor | None
     # The first step after which the weights were out of bounds, or 0.
     diverged_at: Tensor
 
@@ -35,15 +37,17 @@ class Program:
         schedule: Schedule | None,
         *,
         averaged: bool,
+        excess: Callable[[Tensor, Tensor], Tensor] | None,
         norm_limit: float,
         most_stops: int,
     ) -> None:
         self.learner, self.cooperation, self.schedule = learner, cooperation, schedule
-        self.averaged, self.most_stops = averaged, most_stops
+        self.averaged, self.most_stops, self._excess = averaged, most_stops, excess
         start = learner.model.weights()
         self._start = start.repeat(cooperation.agents, 1) if cooperation.stacked else start
         self._limit = min(norm_limit**2, torch.finfo(start.dtype).max)
         self._state, self._snapshots = Table("run", 1), Table("snapshots", most_stops)
+        self._regrets = Table("regret snapshots", most_stops)
         self._block = SharedTable(torch.zeros(2, dtype=torch.int64))
         self._stretches = SharedTable(torch.zeros(most_stops, 2, dtype=torch.int64))
         self._has_begun = False
@@ -61,6 +65,10 @@ class Program:
         outputs = self._snapshots.contents(memory)[:, :count]
         return outputs if self.cooperation.stacked else outputs.unsqueeze(2)
 
+    def regrets(self, memory: Memory, count: int) -> Tensor | None:
+        """The sums of `excess` over all steps up to the first `count` stops, as (runs, stops)."""
+        return self._regrets.contents(memory)[:, :count] if self._excess else None
+
     def divergence(self, memory: Memory) -> tuple[int, int] | None:
         """The earliest step at which a run diverged, and that run."""
         steps = self._state.contents(memory).diverged_at[:, 0]
@@ -74,14 +82,18 @@ class Program:
         self.learner.step, self.learner.settings = torch.tensor(0), ()
         self.learner.start()
         w = self._start.clone()
-        self._state.write(
-            0, _Run(w, self.cooperation.start(w), w if self.averaged else None, torch.tensor(0))
+        average, regret = (
+            w if self.averaged else None,
+            torch.zeros((), dtype=torch.float64) if self._excess else None,
         )
+        self._state.write(0, _Run(w, self.cooperation.start(w), average, regret, torch.tensor(0)))
 
     def _stretch(self, stop: Tensor, run: _Run) -> _Run:
         done, length = self._stretches.read(stop)
         run = loop(length, lambda index, run: self._step(done + index + 1, run), run)
         self._snapshots.write(stop, run.output())
+        if self._excess:
+            self._regrets.write(stop, run.regret)
         return run
 
     def _step(self, step: Tensor, run: _Run) -> _Run:
@@ -90,4 +102,7 @@ class Program:
         average = None if run.average is None else running_mean(run.average, run.w, step.item())
         w, state = self.cooperation.step(run.w, run.cooperation)
         is_fine = (w.square().sum() < self._limit) | (run.diverged_at > 0)
-        return _Run(w, state, average, torch.where(is_fine, run.diverged_at, step))
+        run = _Run(w, state, average, run.regret, torch.where(is_fine, run.diverged_at, step))
+        if self._excess is None or run.regret is None:
+            return run
+        return run._replace(regret=run.regret + self._excess(run.output(), step))

@@ -9,7 +9,7 @@ from fedsgd.objective import Loss
 from fedsgd.optim import GradientDescent
 from fedsgd.samplers import MiniBatch, Sampler
 from fedsgd.settings import RunSettings
-from fedsgd.training.problem import Model
+from fedsgd.theory.problem import Model
 from fedsgd.training.schedule import SchedulerFactory
 
 

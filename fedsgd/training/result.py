@@ -7,6 +7,10 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from torch import Tensor, nn
 
+from fedsgd import checks
+from fedsgd.plot_settings import PlotSettings
+from fedsgd.training.costs import costs
+from fedsgd.training.forecast import KINDS, lines_of
 from fedsgd.training.simulation import Simulation
 
 if TYPE_CHECKING:
@@ -20,25 +24,33 @@ class Result:
     """
     Attributes:
         curves: `step`, then each metric's mean over runs and its `_stderr`.
+        theory: `step`, then the predictions and bounds that apply, such as `msd_exact` and `msd_bound`.
+        costs: `step`, the `samples` that a run has used by then, and the `scalars` that its agents have sent.
         model: The first run's output: the server's model, the averaged iterate, or the agents' mean.
         weights: Every final output as (runs, models, size), the parameters flattened in their order.
         optimum: The reference optimum as such a vector, if there is one and a metric needed it.
         summary: The contents of summary.json.
         title: The parts' names.
+        lr: The optimizer's first step size, whether given or chosen.
     """
 
     curves: pd.DataFrame
+    theory: pd.DataFrame
+    costs: pd.DataFrame
     model: nn.Module
     weights: Tensor
     optimum: Tensor | None
     summary: dict[str, Any]
     title: str
+    lr: float | None
 
     @classmethod
     def of(cls, simulation: Simulation) -> "Result":
         recipe, problem, curves = simulation.recipe, simulation.problem, simulation.curves
+        setup, forecast = simulation.setup, simulation.forecast
+        spent = costs(setup, [*curves.steps[: len(curves.rows)], simulation.step])
         final = {name: row[name] for row in curves.rows[-1:] for name in curves.metrics if name in row}
-        optimum = simulation.optimum() if simulation.optimum.cache_info().currsize else None
+        optimum = setup.optimum() if setup.optimum.cache_info().currsize else None
         notes = list(simulation.notes)
         if not simulation.is_done:
             notes.append(f"Training stopped at step {simulation.step:,} of {recipe.steps:,}.")
@@ -60,6 +72,8 @@ class Result:
                 if problem.labels is not None
                 else {}
             ),
+            **({"theory": forecast.summary} if forecast.summary else {}),
+            "costs": spent.iloc[-1][["samples", "scalars"]].to_dict(),
             **recipe.cooperation.summary(),
             "notes": notes,
         }
@@ -67,21 +81,38 @@ class Result:
         title = " · ".join(type(part).__name__ for part in parts)
         return cls(
             curves.frame(),
+            forecast.lines.loc[: simulation.step].reset_index(),
+            spent.iloc[:-1],
             problem.model.module,
             simulation.weights,
             optimum.weights if optimum else None,
             summary,
             title,
+            simulation.rule.lr,
         )
 
-    def plot(self, path: str | Path | None = None) -> "Figure":
-        """The learning curves, with bands of two standard errors. They are saved if a path is given."""
-        from fedsgd.training.plot import plot_curves  # Matplotlib is slow to import.
+    @property
+    def metrics(self) -> list[str]:
+        return list(self.curves.columns[1::2])
 
-        figure = plot_curves(self.curves, self.title, self.summary)
-        if path is not None:
-            figure.savefig(path, dpi=130)
-        return figure
+    def table(self) -> pd.DataFrame:
+        """`costs`, `curves` and `theory` side by side."""
+        return self.costs.merge(self.curves, on="step").merge(self.theory, on="step", how="left")
+
+    def plot(self, path: str | Path | None = None, **settings: Any) -> "Figure":
+        """The curves with bands of two standard errors, and the theory's lines. See `PlotSettings`.
+
+        They are saved if a path is given, in the format that its ending names.
+        """
+        from fedsgd.training import plot  # Matplotlib is slow to import.
+
+        return plot.saved(plot.of_run(self, checks.filled(PlotSettings, settings, "plot.")), path)
+
+    def _theory_of(self, metric: str) -> str:
+        last = self.theory[self.theory["step"] == self.summary["steps"]].dropna(axis="columns")
+        lines = lines_of(metric, last.columns).items() if len(last) else ()
+        values = ", ".join(f"{KINDS[kind]} {last[column].item():.4g}" for kind, column in lines)
+        return values and f"  ({values})"
 
     def __repr__(self) -> str:
         summary, seconds = self.summary, self.summary["seconds"]
@@ -96,5 +127,5 @@ class Result:
                 if name == "risk" and "optimum" in summary
                 else ""
             )
-            lines.append(f"  {name:<14}{value:.6g}{error}{least}")
+            lines.append(f"  {name:<14}{value:.6g}{error}{least}{self._theory_of(name)}")
         return "\n".join(lines)

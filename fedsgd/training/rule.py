@@ -5,9 +5,9 @@ import math
 from fedsgd.cooperation import Centralized, Federated
 from fedsgd.errors import SettingError
 from fedsgd.optim import GradientDescent, Optimizer, ProjectedSubgradient
+from fedsgd.theory.problem import Problem
 from fedsgd.theory.step_size import safe_step_size
 from fedsgd.training.optimizers import as_factory, example_optimizer
-from fedsgd.training.problem import Problem
 from fedsgd.training.recipe import Recipe
 
 
@@ -20,7 +20,10 @@ class UpdateRule:
         self.example = example = example_optimizer(self.factory, model, recipe.model)
         self.is_ours = isinstance(example, Optimizer)
         is_projected = isinstance(example, ProjectedSubgradient)
-        self.averaged = is_projected and bool(example.defaults["average"])
+        self.averaged = is_projected and bool(example.defaults["average"] and cooperation.updates)
+        self.moves_all_weights = sum(len(group["params"]) for group in example.param_groups) >= len(
+            model.shapes
+        )
         self._decays = is_projected and example.defaults["schedule"] != "constant"
         self.constraint = example.constraint() if isinstance(example, Optimizer) else None
         if self.constraint:
@@ -36,11 +39,14 @@ class UpdateRule:
         self.chosen_lr: float | None = None
         if self.is_ours and (unset := [group for group in example.param_groups if group["lr"] is None]):
             self.chosen_lr = lr = self._safe_lr(recipe, problem)
-            problem.notes.append(
-                f"No lr was given, so it is {lr:g}, from the problem's curvature and gradients."
-            )
+            if cooperation.updates:
+                problem.notes.append(
+                    f"No lr was given, so it is {lr:g}, from the problem's curvature and gradients."
+                )
             for group in unset:
                 group["lr"] = lr
+        first = example.param_groups[0].get("lr")
+        self.lr = float(first) if isinstance(first, int | float) and cooperation.updates else None
         if isinstance(cooperation, Federated) and type(example) not in (
             GradientDescent,
             ProjectedSubgradient,
@@ -69,8 +75,7 @@ class UpdateRule:
         )
 
     def advice_on_divergence(self) -> str:
-        lr = self.example.param_groups[0].get("lr")
-        advice = f"a smaller optimizer.lr than {lr:g}" if isinstance(lr, int | float) else "smaller steps"
+        advice = f"a smaller optimizer.lr than {self.lr:g}" if self.lr else "smaller steps"
         if self.is_ours and self.chosen_lr is None:
             advice += ", or leave it out to have a safe one chosen"
         return advice

@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,17 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from fedsgd import checks
 from fedsgd.data import AgentData
-from fedsgd.training.describe import describe
+from fedsgd.plot_settings import PlotSettings
+from fedsgd.theory.problem import Model
+from fedsgd.training.costs import COSTS, costs, require_counted
+from fedsgd.training.describe import describe, plain
 from fedsgd.training.experiment import Experiment
 from fedsgd.training.folder import RunFolder
-from fedsgd.training.problem import Model
 from fedsgd.training.progress import StepProgress, quiet_lightning
 from fedsgd.training.result import Result
+from fedsgd.training.setup import Problems
 
 
 def _fit(trainer: Trainer, experiment: Experiment, data: AgentData) -> None:
@@ -34,6 +38,75 @@ def _fit(trainer: Trainer, experiment: Experiment, data: AgentData) -> None:
         raise KeyboardInterrupt(f"Interrupted near step {experiment.step:,}.") from None
 
 
+class Training:
+    """An experiment that is checked, compiled and given its folder, so that only `run` is left."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        data: AgentData,
+        *,
+        out: str | Path | None,
+        config: dict[str, Any] | None,
+        plot: Mapping[str, Any] | None,
+        progress: bool,
+        problems: Problems | None = None,
+        note_prefix: str = "",
+    ) -> None:
+        self._experiment, self._data, self._progress, self._prefix = experiment, data, progress, note_prefix
+        self._plot = dict(plot or {})
+        self._figure = checks.filled(PlotSettings, self._plot, "plot.")
+        self._folder = None if out is None else RunFolder(out)
+        simulation = experiment.prepare(data, problems)
+        self._figure.chosen(simulation.curves.metrics)
+        if checks.choice("plot.x", self._figure.x, ("step", *COSTS)) in COSTS:
+            require_counted(self._figure.x, costs(simulation.setup, [1]))
+        self._logger = None
+        if self._folder:
+            chosen = {} if simulation.rule.chosen_lr is None else {"optimizer.lr": simulation.rule.chosen_lr}
+            drawn = {f"plot.{name}": plain(value) for name, value in self._plot.items()}
+            self._folder.claim((describe(simulation, data) if config is None else config) | chosen | drawn)
+            self._logger = TensorBoardLogger(self._folder.path, name="", version="", default_hp_metric=False)
+
+    def _say(self, notes: list[str]) -> None:
+        for note in notes:
+            print(self._prefix + note, file=sys.stderr)
+
+    def run(self, callbacks: Sequence[Callback] = ()) -> Result:
+        experiment, folder, notes = self._experiment, self._folder, self._experiment.simulation.notes
+        self._say(notes)
+        with quiet_lightning():
+            trainer = Trainer(
+                accelerator="cpu",
+                devices=1,
+                plugins=[LightningEnvironment()],  # One process, also inside a SLURM or MPI job.
+                max_epochs=1,
+                logger=self._logger or False,
+                callbacks=[*callbacks, *[StepProgress()] * self._progress],
+                enable_checkpointing=False,
+                enable_model_summary=False,
+                enable_progress_bar=False,
+            )
+            try:
+                _fit(trainer, experiment, self._data)
+            finally:
+                result = experiment.result()
+                if folder:
+                    folder.write_curves(result)
+            if folder:
+                trainer.save_checkpoint(folder.checkpoint, weights_only=False)
+                folder.write_outcome(result)
+                folder.write_figure(lambda path: result.plot(path, **self._plot), self._figure.format)
+        self._say(result.summary["notes"][len(notes) :])
+        return result
+
+    def log_hparams(self, settings: dict[str, Any], final: dict[str, float]) -> None:
+        """A row for TensorBoard's HParams tab."""
+        if self._logger:
+            self._logger.log_hyperparams(settings, {f"final/{name}": value for name, value in final.items()})
+            self._logger.finalize("success")
+
+
 def train(
     model: Model,
     data: AgentData,
@@ -41,6 +114,7 @@ def train(
     out: str | Path | None = None,
     verbose: bool = True,
     callbacks: Sequence[Callback] = (),
+    plot: Mapping[str, Any] | None = None,
     config: dict[str, Any] | None = None,
     **settings: Any,
 ) -> Result:
@@ -52,6 +126,7 @@ def train(
         out: A folder for the run's files and TensorBoard events. Without it, nothing is written.
         verbose: Whether to show progress and a closing summary. Notes are shown either way.
         callbacks: Lightning callbacks, which see the `Experiment` after each block of steps.
+        plot: Arguments of `PlotSettings`, for the figure in `out`.
         config: What to write to config.yaml, in place of the settings read off the parts.
         settings: sampler, optimizer, cooperation, scheduler, loss, steps, runs, seed, points,
             engine, dtype and metrics, as `fedsgd.training.recipe.Recipe` describes them.
@@ -60,39 +135,10 @@ def train(
         SettingError: A setting, a file or a combination of parts cannot be used.
         DivergenceError: The weights of a run became huge or NaN.
     """
-    folder = None if out is None else RunFolder(out)
-    experiment = Experiment(model, **settings)
-    simulation = experiment.prepare(data)
-    if folder:
-        chosen = {} if simulation.rule.chosen_lr is None else {"optimizer.lr": simulation.rule.chosen_lr}
-        folder.claim((describe(simulation, data) if config is None else config) | chosen)
-    for note in simulation.notes:
-        print(note, file=sys.stderr)
-    with quiet_lightning():
-        trainer = Trainer(
-            accelerator="cpu",
-            devices=1,
-            plugins=[LightningEnvironment()],  # One process, also inside a SLURM or MPI job.
-            max_epochs=1,
-            logger=TensorBoardLogger(folder.path, name="", version="", default_hp_metric=False)
-            if folder
-            else False,
-            callbacks=[*callbacks, *[StepProgress()] * verbose],
-            enable_checkpointing=False,
-            enable_model_summary=False,
-            enable_progress_bar=False,
-        )
-        try:
-            _fit(trainer, experiment, data)
-        finally:
-            result = experiment.result()
-            if folder:
-                folder.write_curves(result)
-        if folder:
-            trainer.save_checkpoint(folder.checkpoint, weights_only=False)
-            folder.write_outcome(result)
-    for note in result.summary["notes"][len(simulation.notes) :]:
-        print(note, file=sys.stderr)
+    training = Training(
+        Experiment(model, **settings), data, out=out, config=config, plot=plot, progress=verbose
+    )
+    result = training.run(callbacks)
     if verbose:
         print(result)
     return result

@@ -3,10 +3,9 @@
 import math
 import time
 from bisect import bisect_right
-from functools import cache
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fedsgd import checks
@@ -15,12 +14,13 @@ from fedsgd.engines.base import EagerEngine
 from fedsgd.errors import DivergenceError, SettingError
 from fedsgd.training.curves import Curves, choose_metrics
 from fedsgd.training.engine_choice import choose_engine
+from fedsgd.training.forecast import PREDICTED, Forecast
 from fedsgd.training.learner import StreamLearner
-from fedsgd.training.problem import Problem
 from fedsgd.training.program import Program
 from fedsgd.training.recipe import Recipe
-from fedsgd.training.rule import UpdateRule
+from fedsgd.training.regret import SAMPLED_ROWS
 from fedsgd.training.schedule import TABLE_STEPS, Schedule
+from fedsgd.training.setup import Problems, Setup
 
 _BLOCK_SECONDS = 0.5
 _EAGER_BLOCK_UPDATES = 300
@@ -29,24 +29,12 @@ _DIVERGED = 1e10  # Times the size that sound weights could have.
 
 
 class Simulation:
-    def __init__(self, recipe: Recipe, data: AgentData) -> None:
+    def __init__(self, recipe: Recipe, data: AgentData, problems: Problems | None = None) -> None:
         started = time.perf_counter()
-        if not isinstance(data, AgentData):
-            raise SettingError(
-                f"data must be a fedsgd datamodule, such as Arrays(features, targets); got {data!r:.80}"
-            )
+        self.setup = setup = Setup(recipe, data, problems)
         self.recipe, cooperation = recipe, recipe.cooperation
-        self.problem = problem = Problem(
-            recipe.model,
-            recipe.loss,
-            data,
-            recipe.sampler,
-            agents=cooperation.named_agents(),
-            dtype=recipe.dtype and getattr(torch, recipe.dtype),
-            seed=recipe.seed,
-        )
+        self.problem, self.rule = problem, rule = setup.problem, setup.rule
         self.notes = problem.notes
-        cooperation.prepare(problem.weights.to(problem.dtype))
         self.updates = recipe.steps * recipe.runs * cooperation.updates
         self._models = cooperation.agents if cooperation.stacked else 1
         snapshot_bytes = recipe.runs * self._models * problem.model.size * problem.dtype.itemsize
@@ -54,12 +42,19 @@ class Simulation:
             f"The weights of {recipe.runs:,} runs", 4 * snapshot_bytes, "Lower runs or the number of agents."
         )
 
-        self.rule = rule = UpdateRule(recipe, problem)
-        self.optimum = cache(lambda: problem.optimum(rule.constraint))
-        self.curves = Curves(
-            choose_metrics(recipe.metrics, problem, self.optimum), recipe.steps, recipe.points
-        )
+        self.curves = Curves(choose_metrics(setup), recipe.steps, recipe.points)
         self._budget_metrics()
+        # A user's own metric may bear a standard name, and the theory says nothing of that.
+        named = (
+            PREDICTED
+            if recipe.metrics is None
+            else ()
+            if isinstance(recipe.metrics, Mapping)
+            else recipe.metrics
+        )
+        predicted = [name for name in PREDICTED if name in self.curves.metrics and name in named]
+        self.forecast = Forecast(setup, predicted, self.curves.steps)
+        self.notes += self.forecast.notes
         self.learner = cooperation.learner = StreamLearner(
             problem,
             recipe.sampler,
@@ -73,6 +68,7 @@ class Simulation:
             cooperation,
             Schedule(recipe.scheduler, rule.example) if recipe.scheduler else None,
             averaged=rule.averaged,
+            excess=self.curves.excess,
             norm_limit=_DIVERGED * self._weight_scale() * math.sqrt(self._models),
             most_stops=min(max(2, _SNAPSHOT_BYTES // snapshot_bytes), 128),
         )
@@ -88,7 +84,8 @@ class Simulation:
         self.weights = self.start.expand(recipe.runs, self._models, -1)
 
     def _budget_metrics(self) -> None:
-        size, batch = self.problem.model.size, getattr(self.recipe.sampler, "batch_size", 1)
+        sampler = self.recipe.sampler
+        size, batch = self.problem.model.size, getattr(getattr(sampler, "inner", sampler), "batch_size", 1)
         self.curves.thin_out(
             self.recipe.runs * self._models, size, self.updates * (10 + 0.2 * size * batch) * 1e-9
         )
@@ -96,6 +93,8 @@ class Simulation:
             self.notes.append(
                 f"Metrics that read all the data are measured at one logged point in {self.curves.stride}."
             )
+        if self.curves.excess and not self.curves.excess.is_exact:
+            self.notes.append(f"Each step's share of the regret is estimated from {SAMPLED_ROWS} fresh rows.")
         if any(metric.rows for metric in self.curves.metrics.values()) and not self.problem.is_exact:
             self.notes.append(
                 f"The endless data is measured on a fixed sample of {self.problem.risk.rows:,} rows."
@@ -142,7 +141,8 @@ class Simulation:
         snapshots = self.program.snapshots(self.engine.memory, len(points) + 1)
         failure = self.program.divergence(self.engine.memory)
         sound = len(points) if failure is None else bisect_right(points, failure[0] - 1)
-        rows = self.curves.record(snapshots[:, :sound]) if sound else []
+        regrets = self.program.regrets(self.engine.memory, sound)
+        rows = self.curves.record(snapshots[:, :sound], regrets) if sound else []
         if failure:
             raise self._diverged(*failure)
         self.weights = snapshots[:, -1].clone()
@@ -151,7 +151,7 @@ class Simulation:
     def _next_block(self, steps: int, seconds: float) -> int:
         if isinstance(self.engine, EagerEngine):
             # Runs take turns block by block and may share Python state, so the clock must have no say.
-            return max(1, _EAGER_BLOCK_UPDATES * self.recipe.steps // self.updates) if steps else 1
+            return max(1, _EAGER_BLOCK_UPDATES * self.recipe.steps // max(1, self.updates)) if steps else 1
         return max(1, int(steps * min(30, _BLOCK_SECONDS / seconds)))
 
     def _diverged(self, step: int, run: int) -> DivergenceError:

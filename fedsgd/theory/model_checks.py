@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from fedsgd.data import Rows
 from fedsgd.errors import FedSGDError, SettingError
 from fedsgd.objective import FlatModel, Risk, split
-from fedsgd.theory.optimum import probes
+from fedsgd.theory.forms import probes
 
 
 def refuse_gradient_hooks(module: nn.Module) -> None:

@@ -1,21 +1,26 @@
 """Fits a model to its data: sizes, label coding, and the risk that training aims at."""
 
+import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cached_property, partial
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from fedsgd import checks, theory
+from fedsgd import checks
 from fedsgd.data import AgentData, Endless, Rows, Source
+from fedsgd.data.gaussian import GaussianRegression
 from fedsgd.errors import SettingError
 from fedsgd.objective import FlatModel, Loss, Risk, copy_of
 from fedsgd.optim import Constraint
-from fedsgd.samplers import Sampler
-from fedsgd.theory.optimum import probes
-from fedsgd.training.model_checks import check_model, refuse_gradient_hooks
+from fedsgd.samplers import MiniBatch, Sampler
+from fedsgd.theory.forms import probes
+from fedsgd.theory.model_checks import check_model, refuse_gradient_hooks
+from fedsgd.theory.optimum import Optimum, solve
 
+T = TypeVar("T")
 Model = nn.Module | Callable[..., nn.Module]
 
 _STAND_IN_ROWS = 2**16
@@ -71,15 +76,22 @@ class Problem:
     def __init__(
         self,
         model: Model,
-        loss: Loss | None,
         data: AgentData,
-        sampler: Sampler,
         *,
-        agents: int | None,
-        dtype: torch.dtype | None,
-        seed: int,
+        loss: Loss | None = None,
+        sampler: Sampler | None = None,
+        agents: int | None = None,
+        dtype: torch.dtype | None = None,
+        seed: int = 0,
     ) -> None:
-        source = data.source(seed, agents)
+        if not isinstance(data, AgentData):
+            raise SettingError(
+                f"data must be a fedsgd datamodule, such as Arrays(features, targets); got {data!r:.80}"
+            )
+        source, sampler = data.source(seed, agents), sampler or MiniBatch()
+        self._known: dict[Hashable, Any] = {}
+        transform = getattr(source, "transform", None)
+        self.gaussian = transform if type(transform) is GaussianRegression else None
         sampler.prepare(source.sizes if isinstance(source, Rows) else None)
         self.seed, self.row_law, self.weights = seed, sampler.row_law(), data.agent_weights(source)
         self.notes: list[str] = []
@@ -101,13 +113,26 @@ class Problem:
         # Measure at the model's own precision even where training uses less.
         self.evaluated = FlatModel(module, loss).for_evaluation(torch.promote_types(own_dtype, self.dtype))
         self.model = FlatModel(module.to(self.dtype), loss)
-        self._precise = source.converted(partial(self._coded, torch.float64))
+        self.precise = source.converted(partial(self._coded, torch.float64))
         self.source = (
-            self._precise
+            self.precise
             if self.dtype == torch.float64
             else source.converted(partial(self._coded, self.dtype))
         )
-        check_model(self.model, self.evaluated, self._precise.examples())
+        check_model(self.model, self.evaluated, self.precise.examples())
+        self.start, self._loss = self.model.weights(), loss
+
+    def for_training(self, sampler: Sampler) -> Self:
+        """A twin with its own model and notes. What either works out about the risk, the other recalls."""
+        sampler.prepare(self.source.sizes if isinstance(self.source, Rows) else None)
+        twin = copy.copy(self)
+        twin.model, twin.notes = FlatModel(copy_of(self.model.module), self._loss), []
+        return twin
+
+    def recall(self, key: Hashable, work_out: Callable[[], T]) -> T:
+        if key not in self._known:
+            self._known[key] = work_out()
+        return self._known[key]
 
     def _coded(self, dtype: torch.dtype, features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if self.task and targets.shape[1:] == (1,):
@@ -121,7 +146,7 @@ class Problem:
             targets = targets.to(dtype)
         return features.to(dtype), targets
 
-    def _on(self, rows: Rows) -> Risk:
+    def risk_on(self, rows: Rows) -> Risk:
         agent_weights = self.weights if rows.agents > 1 else torch.ones(1, dtype=torch.float64)
         if self.row_law is None:
             weights = (agent_weights / rows.sizes).repeat_interleave(rows.sizes)
@@ -129,42 +154,56 @@ class Problem:
             weights = torch.outer(agent_weights, self.row_law.double()).flatten()
         return Risk(self.evaluated, rows.features, rows.targets, weights)
 
-    def _stand_in(self, stream: Endless, variant: int = 0) -> Risk:
-        rows = min(_STAND_IN_ROWS, _STAND_IN_VALUES // stream.normals)
-        return self._on(stream.stand_in(rows, self.seed + variant))
+    def _stand_in(self, stream: Endless, variant: int = 0) -> Rows:
+        return stream.stand_in(min(_STAND_IN_ROWS, _STAND_IN_VALUES // stream.normals), self.seed + variant)
 
-    @cached_property
+    @property
+    def rows(self) -> Rows:
+        """All rows in float64, or a large sample of endless data, in which alike agents count as one."""
+        source = self.precise
+        return source if isinstance(source, Rows) else self.recall("rows", lambda: self._stand_in(source))
+
+    @property
     def is_exact(self) -> bool:
         """Whether `risk` is the true one. For endless data, that is so if the loss is quadratic in it."""
-        if isinstance(self._precise, Rows):
-            return True
-        first, second = (self._on(self._precise.cubature(variant)) for variant in (0, 1))
-        points = probes(first, 6)
-        return torch.allclose(
-            first.for_each(first, points), second.for_each(second, points), rtol=1e-10, atol=0
-        )
+
+        def agrees(stream: Endless) -> bool:
+            first, second = (self.risk_on(stream.cubature(variant)) for variant in (0, 1))
+            points = probes(first, 6)
+            return torch.allclose(
+                first.for_each(first, points), second.for_each(second, points), rtol=1e-10, atol=0
+            )
+
+        return isinstance(self.precise, Rows) or self.recall("is_exact", partial(agrees, self.precise))
 
     @cached_property
     def risk(self) -> Risk:
-        if isinstance(self._precise, Rows):
-            return self._on(self._precise)
-        return self._on(self._precise.cubature(0)) if self.is_exact else self._stand_in(self._precise)
+        if isinstance(self.precise, Endless) and self.is_exact:
+            return self.risk_on(self.recall("cubature", partial(self.precise.cubature, 0)))
+        return self.risk_on(self.rows)
 
     @cached_property
     def test_risk(self) -> Risk | None:
-        test = getattr(self._precise, "test", None)
+        test = getattr(self.precise, "test", None)
         return test and Risk(self.evaluated, *test)
 
-    def optimum(self, constraint: Constraint | None) -> theory.Optimum:
-        optimum = theory.solve(self.risk, constraint)
-        if optimum.reason:
+    def optimum(self, constraint: Constraint | None) -> Optimum:
+        # A constraint is an object of each training's own, so only the free optimum is kept.
+        optimum, note = self._solved(constraint) if constraint else self.recall("optimum", self._solved)
+        self.notes += [note] * bool(note)
+        return optimum
+
+    def _solved(self, constraint: Constraint | None = None) -> tuple[Optimum, str]:
+        optimum = solve(self.risk, constraint)
+        if optimum.weights is None:
             lost = "msd" if optimum.risk is not None else "excess_risk or msd"
-            self.notes.append(f"There is no {lost}, because {optimum.reason}.")
-        if isinstance(self._precise, Endless) and not self.is_exact and optimum.weights is not None:
-            other = theory.solve(self._stand_in(self._precise, variant=1), constraint).weights
+            return optimum, f"There is no {lost}, because {optimum.reason}."
+        if isinstance(self.precise, Endless) and not self.is_exact:
+            other = solve(self.risk_on(self._stand_in(self.precise, variant=1)), constraint).weights
             if other is not None:
                 error = (other - optimum.weights).square().sum().item() / 2
-                self.notes.append(
-                    f"The optimum is that of a fixed sample, so an msd below about {error:.1g} is its error."
+                return (
+                    optimum,
+                    f"The optimum is that of a fixed sample, so an msd below about {error:.1g} is its error.",
                 )
-        return optimum
+        return optimum, ""

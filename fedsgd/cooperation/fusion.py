@@ -1,0 +1,69 @@
+"""Least squares, solved exactly in one round."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsgd import checks, theory
+from fedsgd.cooperation.base import Cooperation, Usage
+from fedsgd.data import Rows
+from fedsgd.errors import SettingError
+from fedsgd.theory.forms import linear_form, squares, with_ones
+from fedsgd.theory.problem import Problem
+
+
+class LeastSquaresFusion(Cooperation):
+    """Each agent sends its own estimate w_k and its features' covariance H_k, once.
+
+    From these the centre recovers the optimum of all rows, exactly, in the first step. Later steps
+    change nothing. It uses neither the sampler nor the optimizer.
+    """
+
+    suits_constraints = False
+
+    def prepare(self, weights: Tensor) -> None:
+        super().prepare(weights)
+        self.updates = 0
+
+    def examine(self, problem: Problem) -> None:
+        rows, name = problem.precise, type(self).__name__
+        if not isinstance(rows, Rows):
+            raise SettingError(f"{name} needs a finite set of rows, but the data is endless; set data.rows")
+        if problem.row_law is not None:
+            raise SettingError(f"{name} counts all of an agent's rows equally, but the sampler weighs them")
+        risk = problem.risk.in_float64()
+        if (form := squares(risk, linear_form(risk))) is None:
+            raise SettingError(
+                f"{name} needs a linear model with a squared loss, such as LinearRegression; "
+                f"got {type(risk.model.module).__name__}"
+            )
+        size, sizes = risk.model.size, rows.sizes.tolist()
+        checks.fits_in_memory(
+            f"A covariance of {size:,} features", 48 * size**2, "Choose another cooperation."
+        )
+        self._rows = risk.rows
+        kappa = risk.model.l2 / form.scale * risk.rows
+        held = zip(rows.features.flatten(1).split(sizes), rows.targets.flatten().split(sizes), strict=True)
+        fits = (
+            theory.local_fit(with_ones(features, form.bias), targets, kappa) for features, targets in held
+        )
+        self._fused = torch.from_numpy(theory.fuse(fits, kappa, problem.weights.tolist())).to(problem.dtype)
+        self.traffic = theory.fusion_traffic(size, sizes, features=size - form.bias)
+        problem.notes.append(
+            f"The agents send {self.traffic.triangles:,} scalars, where their raw rows would be "
+            f"{self.traffic.raw:,}. Neither the sampler nor the optimizer is used."
+        )
+
+    def step(self, w: Tensor, state: None) -> tuple[Tensor, None]:
+        return self._fused.clone(), state
+
+    def samples_used(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
+        return (steps > 0) * float(self._rows)
+
+    def scalars_sent(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
+        return (steps > 0) * float(self.traffic.triangles)
+
+    def summary(self) -> dict[str, Any]:
+        return {"fusion": self.traffic._asdict()}

@@ -1,0 +1,40 @@
+"""How curves are drawn."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fedsgd import checks
+
+
+@dataclass(kw_only=True)
+class PlotSettings:
+    """
+    Args:
+        x: step, samples (used) or scalars (sent). In a study, a swept number plots the final values.
+        y: auto takes log for msd and excess_risk, and linear for the rest. db is 10·log₁₀.
+        log_x: Whether the horizontal axis is logarithmic.
+        metrics: Those to draw. By default all for a run, and the errors for a study.
+        theory: Which of its lines to draw.
+        format: With pdf, the folder gets curves.pdf as well as curves.png.
+        title: In place of the parts' names. An empty one leaves the heading out, as for a paper.
+    """
+
+    x: str = "step"
+    y: Literal["auto", "linear", "log", "db"] = "auto"
+    log_x: bool = False
+    metrics: Any = None
+    theory: Literal["all", "predictions", "bounds", "none"] = "all"
+    format: Literal["png", "pdf"] = "png"
+    title: str | None = None
+
+    def __post_init__(self) -> None:
+        checks.choice("plot.y", self.y, ("auto", "linear", "log", "db"))
+        checks.choice("plot.theory", self.theory, ("all", "predictions", "bounds", "none"))
+        checks.choice("plot.format", self.format, ("png", "pdf"))
+        if isinstance(self.metrics, str):
+            self.metrics = self.metrics.split(",")
+
+    def chosen(self, metrics: Collection[str]) -> list[str]:
+        """Which of the measured metrics to draw."""
+        return [checks.choice("plot.metrics", name, metrics) for name in self.metrics or metrics]

@@ -1,0 +1,76 @@
+"""Reads the theory's terms off a training's parts, or raises `NoTheory`.
+
+A subclass may do anything, so only the very classes that the theory is about count.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from fedsgd.cooperation import Alone, Centralized, Cooperation, Federated, LeastSquaresFusion, TokenWalk
+from fedsgd.data import Endless
+from fedsgd.optim import GradientDescent
+from fedsgd.samplers import Bernoulli, FullBatch, Markov, MiniBatch, Sampler, Sequential
+from fedsgd.theory.problem import Problem
+from fedsgd.theory.scheme import NoTheory, Pooling, Sampling
+from fedsgd.training.recipe import Recipe
+from fedsgd.training.rule import UpdateRule
+
+
+def _uncovered(part: object) -> NoTheory:
+    return NoTheory(f"it does not cover {type(part).__name__}")
+
+
+def sampling(sampler: Sampler, problem: Problem) -> Sampling:
+    if type(sampler) is MiniBatch or (type(sampler) is Sequential and isinstance(problem.source, Endless)):
+        return Sampling(sampler.batch_size)
+    if type(sampler) is FullBatch:
+        return Sampling(math.inf)
+    if type(sampler) is Markov:
+        return Sampling(sampler.batch_size, chain=sampler.chain)
+    if type(sampler) is Bernoulli:
+        return replace(sampling(sampler.inner, problem), p=sampler.p)
+    raise _uncovered(sampler)
+
+
+def pooling(cooperation: Cooperation) -> Pooling:
+    is_single = cooperation.agents == 1
+    if type(cooperation) is Centralized:
+        return Pooling()
+    if type(cooperation) is Alone:
+        return Pooling(alone=not is_single)
+    if type(cooperation) is Federated:
+        cohort = cooperation.cohort_size if cooperation.cohort_size < cooperation.agents else None
+        return Pooling(cohort=cohort, local_steps=cooperation.local_steps, gain=cooperation.server_lr)
+    if type(cooperation) is TokenWalk:
+        aims = cooperation.scales.double() * torch.from_numpy(cooperation.law)
+        if not torch.allclose(aims, cooperation.weights.double(), rtol=1e-6, atol=0):
+            raise NoTheory("without reweight, the token minimises another risk than the one measured")
+        return Pooling(walk=None if is_single else cooperation.chain)
+    if type(cooperation) is LeastSquaresFusion:
+        raise NoTheory("LeastSquaresFusion reaches the optimum in one step")
+    raise _uncovered(cooperation)
+
+
+def constant_lr(recipe: Recipe, rule: UpdateRule) -> float:
+    """The step size, if the optimizer is plain gradient descent with a single, constant one."""
+    optimizer, groups = rule.example, rule.example.param_groups
+    if type(optimizer) not in (GradientDescent, torch.optim.SGD):
+        raise NoTheory(f"it is that of plain gradient descent, not of {type(optimizer).__name__}")
+    if extras := [
+        name for name in ("momentum", "weight_decay", "maximize") if any(g.get(name) for g in groups)
+    ]:
+        raise NoTheory(f"it is that of plain gradient descent, without {extras[0]}")
+    if (
+        "step" in vars(optimizer)
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+    ):
+        raise NoTheory("it is that of plain gradient descent, and the optimizer has hooks")
+    if recipe.scheduler:
+        raise NoTheory("it needs a constant lr, and there is a scheduler")
+    rates = {float(group["lr"]) for group in groups}
+    if len(rates) > 1 or not min(rates) > 0 or not rule.moves_all_weights:
+        raise NoTheory("it needs one positive lr for all weights")
+    return rates.pop()
