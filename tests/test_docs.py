@@ -25,10 +25,9 @@ def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
             Path("example.yaml").write_text(code)
             main(["train", "--config", "example.yaml"])
         else:
-            for flags in re.findall(
-                r"^(?:fedsgd train|python scripts/train.py) (.*)", code.replace("\\\n", ""), re.M
-            ):
-                main(["train", *shlex.split(flags)])
+            lines = code.replace("\\\n", "").replace("python scripts/train.py", "fedsgd train")
+            for command in re.findall(r"^fedsgd (.*)", lines, re.M):
+                main(shlex.split(command, comments=True))
     shown = capsys.readouterr().out
     assert "on the fused engine" in shown
     assert "on the eager engine" not in shown

@@ -1,8 +1,11 @@
 """LIBSVM's own files, against optima that SciPy and scikit-learn agree on."""
 
+import math
+
 import pytest
 from helpers import train
 
+from fedsgd import models
 from fedsgd.cooperation import Centralized, Federated, TokenWalk
 from fedsgd.datamodules import LibSVM
 from fedsgd.models import LogisticRegression
@@ -62,3 +65,29 @@ def test_a_narrower_test_file_gets_the_training_files_width(libsvm):
         "test_loss": pytest.approx(0.3407896, abs=2e-7),
         "test_accuracy": pytest.approx(0.8444, abs=5e-5),
     }
+
+
+def test_the_steady_msd_on_a9a_is_predicted(libsvm):
+    model, optimizer = LogisticRegression(l2=0.01), GradientDescent(lr=0.01)
+    result = train(
+        model, LibSVM(libsvm / "a9a"), optimizer=optimizer, steps=2e6, points=1000, metrics=["msd"]
+    )
+    settled = result.curves.query("step > 1e5")["msd"].mean()
+    assert abs(10 * math.log10(settled / result.summary["theory"]["steady_msd"])) < 0.5
+
+
+@pytest.mark.parametrize("name", ["heart_scale", "a1a", "mushrooms", "a9a", "a9a.t"])
+@pytest.mark.parametrize("kind", [name for name in models.__all__ if name != "LinearModel"])
+def test_the_default_step_removes_most_of_the_excess_risk(libsvm, kind, name):
+    model = getattr(models, kind)(l2=0.01)
+    excess = train(model, LibSVM(libsvm / name), steps=1e6, metrics=["excess_risk"]).curves["excess_risk"]
+    assert excess.iloc[-1] < 0.1 * excess.iloc[0]
+
+
+@pytest.mark.parametrize("kind", [LogisticRegression, models.LinearRegression])
+@pytest.mark.parametrize("name", ["a1a", "mushrooms"])
+def test_a_problem_without_one_optimum_trains_and_says_so(libsvm, kind, name):
+    result = train(kind(), LibSVM(libsvm / name), steps=1e6, metrics=None)
+    assert result.curves["excess_risk"].iloc[-1] < 0.1 * result.curves["excess_risk"].iloc[0]
+    assert "msd" not in result.curves
+    assert any(note.startswith("There is no msd, because") for note in result.summary["notes"])

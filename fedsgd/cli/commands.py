@@ -24,16 +24,26 @@ def _heading(config: Settings) -> str:
     return " · ".join(config[kind] for kind in HOMES if kind in config)
 
 
-def _cells(shared: Settings, sweep: Settings) -> "list[Cell]":
+def _cells(shared: Settings, sweep: Settings) -> "tuple[list[Cell], Settings]":
+    """The cells, and the study's own config.yaml."""
     from fedsgd.training.grid import expand
     from fedsgd.training.study import Cell
 
     def class_of(kind: str, name: Any) -> type | None:
         return None if name in (None, "null") else find_class(kind, name)
 
-    cells, built = [], {}  # type: ignore[var-annotated]
+    def as_parsed(key: str, value: Any) -> Any:
+        """With numbers as numbers and paths made absolute, so that the config works from any folder."""
+        if isinstance(value, dict):
+            return {name: as_parsed(name, entry) for name, entry in value.items()}
+        return parsed.get((key, repr(value)), value)
+
+    cells: list[Cell] = []
+    built: dict[str, Any] = {}
+    parsed: dict[tuple[str, str], Any] = {}
     for labels, settings in expand(shared, sweep, str, class_of):
         arguments, config = build(settings, built)
+        parsed |= {(key, repr(value)): config[key] for key, value in settings.items() if key in config}
         # As parsed, so that a number is one in the tables.
         numbers = {
             key: value
@@ -43,7 +53,13 @@ def _cells(shared: Settings, sweep: Settings) -> "list[Cell]":
         cells.append(Cell(labels | numbers, arguments, config))
     if len({cell.name for cell in cells}) < len(cells):
         raise SettingError("--sweep lists one number twice, written in two ways")
-    return cells
+    swept = {
+        key: as_parsed(key, values)
+        if isinstance(values, dict)
+        else [as_parsed(key, value) for value in values]
+        for key, values in sweep.items()
+    }
+    return cells, as_parsed("", shared) | {"sweep": swept}
 
 
 def study(given: Settings, out: str | Path, *, verbose: bool = True) -> "Study":
@@ -52,8 +68,9 @@ def study(given: Settings, out: str | Path, *, verbose: bool = True) -> "Study":
 
     shared = {key: value for key, value in given.items() if key not in ("sweep", "out")}
     plot = plot_arguments(shared)
-    config = {key: value for key, value in given.items() if key != "out"}
-    return run_study(_cells(shared, given["sweep"]), out=out, verbose=verbose, plot=plot, config=config)
+    cells, config = _cells(shared, given["sweep"])
+    config |= {f"plot.{name}": value for name, value in plot.items()}
+    return run_study(cells, out=out, verbose=verbose, plot=plot, config=config)
 
 
 def train(given: Settings) -> None:
@@ -82,7 +99,7 @@ def analyze(given: Settings) -> None:
     given.pop("out", None)
     plot_arguments(given)
     if sweep := given.pop("sweep"):
-        jobs = [(cell.name, cell.arguments) for cell in _cells(given, sweep)]
+        jobs = [(cell.name, cell.arguments) for cell in _cells(given, sweep)[0]]
     else:
         settings, config = build(given)
         jobs = [(_heading(config), settings)]

@@ -26,7 +26,8 @@ def least_squares_noise(growth: float, slope: float, at_optimum: float) -> Gradi
 
 def bend_range(risk: Risk) -> tuple[float, float]:
     """The least and the greatest curvature of a row's loss in the model's outputs."""
-    seen = torch.linalg.eigvalsh(sampled_bends(risk).nan_to_num(nan=-1.0))
+    # Far out, where a loss is straight, autograd may give ∞/∞ for its curvature.
+    seen = torch.linalg.eigvalsh(sampled_bends(risk).nan_to_num(nan=0.0))
     least, greatest = seen.min().item(), seen.max().item()
     if least >= greatest * (1 - 1e-12) > 0:
         return greatest, greatest

@@ -39,6 +39,20 @@ class Curvature:
             [over_rows(self.times, rows) for rows in torch.eye(len(self.w)).to(self.w).split(at_once)]
         )
 
+    def seen_by_gradient(self, gradient: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+        """The Hessian's eigenvalues and axes within the span of g, Hg, H²g, …, by Lanczos's method."""
+        basis, products, following = gradient.new_empty(0, len(gradient)), [], gradient
+        for _ in range(depth):
+            length = following.norm()
+            for _ in range(2):  # Once is not enough in floating point.
+                following = following - basis @ following @ basis
+            if not following.norm() > 1e-10 * length:
+                break
+            basis = torch.cat([basis, following[None] / following.norm()])
+            products.append(following := self.times(basis[-1]))
+        values, vectors = torch.linalg.eigh(basis @ torch.stack(products).T)
+        return values, basis.T @ vectors
+
     def largest_eigenvalue(self) -> float:
         vector = torch.randn(self.w.shape, dtype=self.w.dtype, generator=torch.Generator().manual_seed(0))
         for _ in range(12):

@@ -179,7 +179,7 @@ class Outlook:
         """The least errors that rounding, in training and in the reference optimum, lets a run show."""
         (least, greatest), risk = self.curvature_range(), self.problem.risk
         grain = 10 * torch.finfo(self.problem.dtype).eps * self.optimum.norm().item()
-        shrink = min(1.0, lr * least)
+        shrink = float(np.clip(lr * least, 1e-100, 1))
         # Noise keeps the weights moving. Without it they stall, once a step is under their last digit.
         rounding = grain**2 / shrink if steady_msd > grain**2 / shrink else (grain / shrink) ** 2
         msd = rounding + (10 * self._residual() / least) ** 2

@@ -47,10 +47,9 @@ def _steps_needed(outlook: Outlook, lr: float, target: float, metric: str) -> in
 
 def predicted_plan(outlook: Outlook, target: float, metric: str) -> Plan:
     lr = _step_size(outlook, target, metric)
-    # The risk may bend more at the start than at the optimum, and then needs smaller steps.
-    for _ in range(8):
+    # The way there can be followed only at smaller steps than the steady state can.
+    for _ in range(5):
         with suppress(NoTheory):
-            outlook.curve(lr, np.arange(2))
-            break
+            return Plan(lr, _steps_needed(outlook, lr, target, metric))
         lr /= 2
     return Plan(lr, _steps_needed(outlook, lr, target, metric))

@@ -169,9 +169,9 @@ class Problem:
 
         def agrees(stream: Endless) -> bool:
             first, second = (self.risk_on(stream.cubature(variant)) for variant in (0, 1))
-            points = probes(first, 6)
+            points, tolerance = probes(first, 6), 1e-10 if self.evaluated.dtype == torch.float64 else 1e-5
             return torch.allclose(
-                first.for_each(first, points), second.for_each(second, points), rtol=1e-10, atol=0
+                first.for_each(first, points), second.for_each(second, points), rtol=tolerance, atol=0
             )
 
         return isinstance(self.precise, Rows) or self.recall("is_exact", partial(agrees, self.precise))

@@ -1,7 +1,7 @@
 """The predictions and bounds that are drawn beside one training's curves."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -71,10 +71,9 @@ class Forecast:
             self.summary["stability_limit"] = predictor.stability_limit
         steady = outlook.steady_state(lr)._asdict()
         self.summary |= {"kind": predictor.kind} | {f"steady_{name}": value for name, value in steady.items()}
-        with suppress(NoTheory):
+        with self._noting("predicted transient"):
             return self._add(predictor.kind, outlook.curve(lr, self._steps))
-        if steady["msd"]:
-            self._add(f"steady_{predictor.kind}", steady)
+        self._add(f"steady_{predictor.kind}", steady)
 
     def _bound(self, outlook: Outlook, lr: float) -> None:
         constants = outlook.constants()
@@ -89,6 +88,7 @@ class Forecast:
         for metric, least in outlook.resolution(lr, steady)._asdict().items() if steady is not None else ():
             for column in lines_of(metric, self.lines.columns).values():
                 self.lines[column] = self.lines[column].where(self.lines[column] > least)
+        self.lines = self.lines.dropna(axis="columns", how="all")
 
     def at(self, step: int) -> dict[str, float]:
         """The lines' values at a logged step, by their tags for TensorBoard."""

@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,7 @@ from fedsgd.training.forecast import KINDS, PREDICTED, lines_of
 
 if TYPE_CHECKING:
     from fedsgd.training.result import Result
-    from fedsgd.training.study import Study
+    from fedsgd.training.study import Cell, Study
 
 _LOGARITHMIC = ("excess_risk", "msd")
 # A metric on held-out rows shares the panel of its twin on the training rows.
@@ -153,17 +154,27 @@ def of_run(result: "Result", settings: PlotSettings) -> Figure:
 
 def _series(study: "Study", x: str) -> dict[str, pd.DataFrame]:
     """One curve for each cell, or for each group of cells that differ only in the swept number x."""
+    endings = [key.rpartition(".")[2] for key in study.keys]
+
+    def label(cell: "Cell", keys: list[str]) -> str:
+        return cell.described(keys, brief=len(set(endings)) == len(endings))
+
     if x not in study.keys:
         series = {}
         for cell in study.cells:
             if cell.result:
                 require_counted(x, table := cell.result.table())
-                series[cell.name + " (diverged)" * (cell.status == "diverged")] = table
+                series[label(cell, study.keys) + " (diverged)" * (cell.status == "diverged")] = table
         return series
     final, others = study.final.dropna(subset=x), [key for key in study.keys if key != x]
     final = final.assign(**{x: pd.to_numeric(final[x])}).sort_values(x)
-    labels = {cell.name: cell.described(others) or "measured" for cell in study.cells}
-    return {str(label): rows for label, rows in final.groupby(final["cell"].map(labels), sort=False)}
+    labels = {cell.name: label(cell, others) or "measured" for cell in study.cells}
+    return {str(name): rows for name, rows in final.groupby(final["cell"].map(labels), sort=False)}
+
+
+def _has_blown_up(table: pd.DataFrame) -> bool:
+    errors = table[[name for name in ("risk", "excess_risk", "msd") if name in table]]
+    return bool((errors.max() > 100 * errors.iloc[0].where(lambda first: first > 0)).any())
 
 
 def _colours(count: int, *, ordered: bool) -> list[Any]:
@@ -192,11 +203,18 @@ def of_study(study: "Study", settings: PlotSettings) -> Figure:
     lines: dict[str, Line2D] = {}
     least = {result.summary.get("optimum", {}).get("risk") for result in results}
     for panel, name in zip(panels, names, strict=True):
-        for table, colour in zip(series.values(), colours, strict=True):
+        drawn = list(zip(series.values(), colours, strict=True))
+        wild = [settings.x not in study.keys and _has_blown_up(table) for table in series.values()]
+        for table, colour in compress(drawn, np.logical_not(wild)):
             panel.measured(table, name, colour)
             lines |= panel.theory(table, name, colour)
         if name == "risk" and len(least) == 1 and None not in least:
             lines |= panel.least_risk(min(least))
+        if not all(wild):  # The others set the range, and these run out of it.
+            panel.finish(name)
+            panel.axes.set_ylim(panel.axes.get_ylim())
+        for table, colour in compress(drawn, wild):
+            panel.measured(table, name, colour)
         panel.finish(name)
     cells = [(label, Line2D([], [], color=colour)) for label, colour in zip(series, colours, strict=True)]
     _legend(figure, cells + list(lines.items()), loc="outside right center", ncols=columns)

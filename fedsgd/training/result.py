@@ -19,6 +19,12 @@ if TYPE_CHECKING:
 FORMAT = 1
 
 
+def _risen(first: dict[str, float], final: dict[str, float]) -> str | None:
+    """The name of the most telling error that was measured, if it has more than doubled."""
+    name = next((name for name in ("risk", "excess_risk", "msd") if name in final), None)
+    return name if name and final[name] > first[name] + abs(first[name]) else None
+
+
 @dataclass(repr=False)
 class Result:
     """
@@ -54,8 +60,10 @@ class Result:
         notes = list(simulation.notes)
         if not simulation.is_done:
             notes.append(f"Training stopped at step {simulation.step:,} of {recipe.steps:,}.")
-        elif "risk" in final and final["risk"] > curves.rows[0]["risk"] + abs(curves.rows[0]["risk"]):
-            notes.append("The risk ended far above where it began, so the step size is probably too large.")
+        elif risen := _risen(curves.rows[0], final):
+            notes.append(
+                f"The {risen} ended far above where it began, so the step size is probably too large."
+            )
         elif recipe.steps > 1 and bool((simulation.weights == simulation.start).all()):
             notes.append("The weights never moved. An optimizer must change its parameters in place.")
         summary = {

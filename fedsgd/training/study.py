@@ -40,13 +40,13 @@ class Cell:
     error: str = ""
     folder: str | None = None
 
-    def described(self, keys: Iterable[str]) -> str:
-        """Words, such as a part's name, speak for themselves. Other values need their key."""
-        chosen = {key: self.labels[key] for key in keys if key in self.labels}
-        return ", ".join(
-            label if isinstance(label, str) and "." not in key else f"{key}={label}"
-            for key, label in chosen.items()
-        )
+    def described(self, keys: Iterable[str], *, brief: bool = False) -> str:
+        """A part's or a group's name speaks for itself. Other values need their key, or its last word."""
+        words = []
+        for key in (key for key in keys if key in self.labels):
+            label, shown = self.labels[key], key.rpartition(".")[2] if brief else key
+            words.append(label if isinstance(label, str) and "." not in key else f"{shown}={label}")
+        return ", ".join(words)
 
     @property
     def name(self) -> str:
@@ -207,5 +207,8 @@ def run_study(
     if not study.results:
         raise SettingError(f"No cell of the sweep could be trained. {cells[0].error}")
     if verbose:
-        print(study)
+        summaries = [result.summary for result in study.results.values()]
+        updates, seconds = sum(s["updates"] for s in summaries), sum(s["seconds"]["train"] for s in summaries)
+        engines = " and the ".join(sorted({summary["engine"] for summary in summaries}))
+        print(f"{updates:,} updates in {seconds:.2f} s on the {engines} engine\n{study}")
     return study
