@@ -254,12 +254,16 @@ def test_the_reference_values_of_lms(settings, lr, step, early, steady, limit):
     assert model.stability_limit == digits(limit)
 
 
+def matrix_step(moment, covariance, lr, batch_size, p, noise_variance):
+    product = covariance @ moment
+    noise = (batch_size + 1) * product @ covariance + (np.trace(product) + noise_variance) * covariance
+    return moment - lr * (product + moment @ covariance) + lr**2 / (p * batch_size) * noise
+
+
 def moments_by_the_matrix_recursion(covariance, error, lr, steps, batch_size, p):
     moment = np.outer(error, error)
     for _ in range(steps):
-        product = covariance @ moment
-        noise = (batch_size + 1) * product @ covariance + (np.trace(product) + 0.3) * covariance
-        moment = moment - lr * (product + moment @ covariance) + lr**2 / (p * batch_size) * noise
+        moment = matrix_step(moment, covariance, lr, batch_size, p, 0.3)
     return np.trace(moment), np.trace(covariance @ moment) / 2
 
 
@@ -268,16 +272,14 @@ def test_lms_is_the_matrix_recursion_and_turns_unstable_at_its_limit(seed, batch
     random = np.random.default_rng(seed)
     root, truth, start = random.normal(size=(3, 6)), *random.normal(size=(2, 3))
     model = LMS(root @ root.T, truth, 0.3, batch_size, p)
-
-    def recursion(share, steps):
-        return moments_by_the_matrix_recursion(
-            root @ root.T, truth - start, share * model.stability_limit, steps, batch_size, p
-        )
-
-    found = model.curve(0.7 * model.stability_limit, 40, start).iloc[0]
-    assert (found["msd"], found["excess_risk"]) == pytest.approx(recursion(0.7, 40), rel=1e-9)
-    assert recursion(1.03, 2000)[0] > 100 * recursion(1.03, 1000)[0]
-    assert recursion(0.97, 2000)[0] < 1.01 * recursion(0.97, 1000)[0]
+    limit = model.stability_limit
+    found = model.curve(0.7 * limit, 40, start).iloc[0]
+    expected = moments_by_the_matrix_recursion(root @ root.T, truth - start, 0.7 * limit, 40, batch_size, p)
+    assert (found["msd"], found["excess_risk"]) == pytest.approx(expected, rel=1e-9)
+    images = [
+        matrix_step(unit, root @ root.T, limit, batch_size, p, 0) for unit in np.eye(9).reshape(9, 3, 3)
+    ]
+    assert abs(np.linalg.eigvals(np.reshape(images, (9, 9)))).max() == pytest.approx(1, abs=1e-12)
 
 
 def test_lms_with_very_many_features():
