@@ -47,6 +47,13 @@ def count(name: str, value: float, least: int = 1) -> int:
     return int(value)
 
 
+def switch(name: str, value: bool) -> bool:
+    """The text "false" would count as true."""
+    if value not in (True, False):
+        raise SettingError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
 def choice(name: str, value: str, options: Collection[str]) -> str:
     if value not in options:
         raise SettingError(f"{name} must be one of {', '.join(options)}; got {value!r}")

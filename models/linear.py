@@ -25,7 +25,7 @@ class LinearModel(nn.Module):
     ) -> None:
         super().__init__()
         self.l2 = checks.non_negative("model.l2", l2)
-        self.bias, self.features, self.classes = bias, features, classes
+        self.bias, self.features, self.classes = checks.switch("model.bias", bias), features, classes
         # So that .float() on a model with no weights yet is not lost.
         self._zero: Tensor
         self.register_buffer("_zero", torch.zeros((), dtype=torch.float64), persistent=False)

@@ -316,3 +316,74 @@ def test_an_analysis_says_what_it_cannot_do():
     )
     assert apart.predicted is None
     assert "even tiny steps" in repr(apart)
+
+
+def test_a_rare_target_with_a_steeper_loss_voids_the_constants():
+    features, targets = np.random.default_rng(0).normal(size=(1000, 2)), np.zeros(1000)
+    targets[7::100] = 1
+
+    def loss(output, target):
+        return ((1 + 99 * target) * (output - target) ** 2).mean() / 2
+
+    result = run(
+        0.02,
+        model=LinearRegression(),
+        data=Arrays(features, targets),
+        loss=loss,
+        sampler=FullBatch(),
+        steps=50,
+    )
+    assert list(result.theory.columns) == ["step", "excess_risk_approximate", "msd_approximate"]
+    assert abs(decibels_off(result)).max() < 0.01
+
+
+def test_a_sample_of_the_rows_keeps_the_outliers():
+    random = np.random.default_rng(0)
+    features = random.normal(size=400_000)
+    targets = features + 0.1 * random.normal(size=400_000) + 200 * (np.arange(400_000) % 99_991 == 5)
+    result = run(
+        0.001,
+        model=LinearRegression(bias=False),
+        data=Arrays(features[:, None], targets),
+        steps=1,
+        metrics=["msd"],
+    )
+    gradients = features * (features * result.optimum.item() - targets)
+    expected = 0.001 / 2 * gradients.var() / np.square(features).mean()
+    assert result.summary["theory"]["steady_msd"] == pytest.approx(expected, rel=0.03)
+    assert any("sample of the rows" in note for note in result.summary["notes"])
+
+
+@pytest.mark.parametrize(
+    ("lr", "settings"),
+    [
+        (0.05, {"data": SyntheticLinear(2, agents=4), "cooperation": Federated(100, server_lr=0.01)}),
+        (
+            0.0015,
+            {
+                "data": Arrays([[1], [2]] * 2000, [2, -1] * 2000, agent_ids=np.arange(4000) // 2),
+                "sampler": Markov([[0.9, 0.1], [0.1, 0.9]]),
+                "cooperation": Federated(10),
+            },
+        ),
+        (
+            0.01,
+            {
+                "data": Arrays(np.ones((3, 1)), [10, 1.1, 0.9]),
+                "sampler": Markov([[0.999, 0.0005, 0.0005], [0, 0.5, 0.5], [0, 0.5, 0.5]], initial=0),
+            },
+        ),
+    ],
+    ids=["long rounds", "bias that agents share", "a start far from stationary"],
+)
+def test_no_curve_is_drawn_where_first_order_misleads(lr, settings):
+    assert "msd_approximate" not in run(lr, model=LinearRegression(bias=False), steps=3, **settings).theory
+
+
+def test_a_loss_that_refuses_the_probes_still_trains():
+    def loss(output, target):
+        return -torch.distributions.Exponential(output.exp()).log_prob(target).mean()
+
+    data = Arrays(np.linspace(-1, 1, 9)[:, None], np.linspace(0.5, 2, 9))
+    result = run(0.01, model=LinearRegression(l2=0.1), data=data, loss=loss, steps=20)
+    assert "msd_approximate" in result.theory

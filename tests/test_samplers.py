@@ -8,7 +8,7 @@ from helpers import run_on, train
 from scipy import stats
 from torch.utils.data import DataLoader, TensorDataset
 
-from fedsgd import SettingError, graphs
+from fedsgd import SettingError, chains, graphs
 from fedsgd.chains import Chain, read_transition
 from fedsgd.datamodules import Arrays
 from fedsgd.engines import draw, each
@@ -148,6 +148,6 @@ def test_numbered_nodes_keep_their_numbers_and_repeated_edges_count_once():
 @pytest.mark.parametrize("agents", [9, 2000])
 def test_the_second_singular_value_of_a_ring(agents):
     matrix = graphs.metropolis_weights(graphs.adjacency("ring", agents))
-    assert graphs.second_singular_value(matrix) == pytest.approx(
+    assert chains.second_singular_value(matrix) == pytest.approx(
         (1 + 2 * np.cos(2 * np.pi / agents)) / 3, abs=1e-12
     )

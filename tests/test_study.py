@@ -161,7 +161,7 @@ def test_a_study_writes_its_files_and_its_config_repeats_it(monkeypatch):
         "Federated",
         0.01,
     )
-    assert events.Scalars("final/msd")[0].value == pytest.approx(cell["summary"]["final"]["msd"])
+    assert events.Scalars("msd")[-1].value == pytest.approx(cell["summary"]["final"]["msd"])
 
     monkeypatch.chdir("out")
     run("--config config.yaml --out again")
@@ -187,6 +187,7 @@ def test_a_flag_ends_a_files_sweep_over_its_key():
         ("--sweep optimizer.lr=0.1,fast", "optimizer.lr"),
         ("--sweep optimizer.lr=0.1,0.1", "twice"),
         ("--sweep optimizer.lr=0.1,1e-1", "twice"),
+        ("--sweep seed=1,2 --seed 3", "swept as well"),
         ("--sweep seed=1 --sweep seed=2", "twice"),
         ("--sweep cooperation=Alone,TokenWalk --cooperation.local_steps 2", "belongs to"),
         ("--sweep seed=1,2 --plot.x runs", "plot.x"),
@@ -207,6 +208,10 @@ def test_a_part_that_cannot_be_made_again_is_refused():
     torch.nn.init.ones_(model.weight)
     with pytest.raises(fedsgd.SettingError, match="cannot be made again"):
         sweep({"model.l2": [0.1, 0.2]}, model=model)
+    model = LinearRegression()
+    model.loss = torch.nn.functional.huber_loss
+    with pytest.raises(fedsgd.SettingError, match="cannot be made again"):
+        sweep({"model.l2": [0.1, 0.2]}, model=model)
     with pytest.raises(fedsgd.SettingError, match="cannot be made again"):
         sweep({"optimizer.lr": [0.1, 0.2]}, optimizer=lambda params: torch.optim.SGD(params, 0.1))
 
@@ -222,7 +227,7 @@ def test_theory_shares_a_chart_with_the_measured_curve():
         events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0]
     )
     charts = {chart.title: list(chart.multiline.tag) for chart in layout.category[0].chart}
-    assert charts["msd"] == ["^msd$", "^theory/msd_exact$", "^theory/msd_bound$"]
+    assert charts["msd"] == ["^msd$", "^theory/msd_.*"]
     # With four weights of unit variance, the constant one among them.
     assert json.loads(Path("out/summary.json").read_text())["theory"]["steady_msd"] == pytest.approx(
         0.02 * 4 * 0.01 / 2, rel=0.1
@@ -330,3 +335,68 @@ def test_the_gallery_is_made_and_shows_what_its_page_says():
     for name in ("step_size", "batch_size", "arrivals"):
         rows = table(f"out/lms_{name}").query("step > 0")
         assert ((rows["msd"] - rows["msd_exact"]).abs() < 4 * rows["msd_stderr"]).all()
+
+
+def test_a_flag_wins_over_a_files_groups():
+    Path("study.yaml").write_text("sweep:\n  method:\n    a: {optimizer.lr: 0.1}\n    b: {optimizer: Adam}\n")
+    run(f"{LMS} --config study.yaml --optimizer.lr 0.003 --out out")
+    assert [
+        yaml.safe_load(path.read_text())["optimizer.lr"] for path in Path("out").glob("*/config.yaml")
+    ] == [0.003] * 2
+
+
+def test_cells_that_weigh_the_rows_differently_have_their_own_optima():
+    class Favouring(Pairs):
+        def prepare(self, sizes):
+            self.rows = int(sizes[0])
+
+        def row_law(self):
+            return torch.eye(self.rows)[0]
+
+    data = fedsgd.datamodules.Arrays([[1.0], [1.0]], [0.0, 4.0])
+    study = sweep({"sampler": [Pairs(), Favouring()]}, model=LinearRegression(bias=False), data=data)
+    assert [result.optimum.item() for result in study.results.values()] == pytest.approx([2, 0])
+
+
+def test_a_class_picked_from_a_sweep_keeps_the_arguments_that_it_had():
+    swept = "--sweep optimizer=GradientDescent,Adam --sweep cooperation=Alone,Federated"
+    run(f"{LMS} --optimizer.lr 0.02 --cooperation.local_steps 2 {swept} --out out")
+    run("--config out/config.yaml --optimizer Adam --cooperation Alone --out one")
+    assert table("one").equals(table("out/3_Adam_Alone"))
+
+
+def test_an_interrupted_study_keeps_what_it_has(monkeypatch):
+    advance = fedsgd.training.simulation.Simulation.advance
+
+    def interrupted(self):
+        if self.recipe.seed == 2 and self.step:
+            raise KeyboardInterrupt
+        return advance(self)
+
+    monkeypatch.setattr(fedsgd.training.simulation.Simulation, "advance", interrupted)
+    with pytest.raises(KeyboardInterrupt, match="so far is in out"):
+        sweep({"seed": [1, 2, 3]}, out="out")
+    assert table("out").groupby("seed")["status"].first().tolist() == ["finished", "interrupted", "pending"]
+
+
+def test_a_cell_that_blows_up_short_of_the_limit_counts_as_diverged():
+    study = sweep({"optimizer.lr": [0.01, 1.5]}, sampler=FullBatch(), steps=12)
+    assert [cell.status for cell in study.cells] == ["finished", "diverged"]
+    assert study.cells[1].result.summary["steps"] == 12
+
+
+def test_every_cell_shows_on_an_axis_that_suits_only_some():
+    cooperations = [Alone(), Centralized(), Federated(), fedsgd.cooperation.LeastSquaresFusion(), Idle()]
+    plot = {"x": "scalars", "log_x": True, "metrics": ["msd"], "theory": "none"}
+    study = sweep({"cooperation": cooperations}, plot=plot, out="out")
+    figure = study.plot(**plot)
+    assert len(figure.axes[0].lines) == 4
+    assert figure.axes[0].get_ylim()[0] > 1e-6
+    assert figure.legends[0].get_texts()[-1].get_text() == "Idle (not counted)"
+
+
+def test_many_cells_get_a_panel_for_each_value_of_the_last_key():
+    study = sweep({"optimizer.lr": np.logspace(-3, -1, 5), "seed": [1, 2, 3]}, steps=3)
+    figure = study.plot(metrics=["msd"])
+    assert [axes.get_title() for axes in figure.axes] == ["seed=1", "seed=2", "seed=3"]
+    assert figure.legends[0].get_texts()[1].get_text() == "lr=0.003162"

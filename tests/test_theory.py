@@ -110,7 +110,7 @@ def test_the_generalisation_gap_of_least_squares():
 def test_fusion_gives_the_reference_estimate():
     held = [([[1, 0], [1, 1]], [1, 2]), ([[0, 1], [2, 1], [1, -1]], [0, 3, 1])]
     fits = [theory.local_fit(*rows, kappa=1) for rows in held]
-    np.testing.assert_allclose(theory.fuse(fits, kappa=1), [7 / 6, 1 / 3], rtol=1e-14)
+    np.testing.assert_allclose(theory.fuse(fits), [7 / 6, 1 / 3], rtol=1e-14)
 
     data = Arrays(held[0][0] + held[1][0], held[0][1] + held[1][1], agent_ids=[0, 0, 1, 1, 1])
     for engine in ("eager", "fused"):
@@ -328,6 +328,7 @@ def test_the_long_run_covariance_is_the_sum_over_lags(seed):
         (lambda: TwoGaussians([1, 2]).decide([1, 2]), r"shape \(N, 2\)"),
         (lambda: theory.ridge_penalty(1, 0, 10), "prior_variance"),
         (lambda: theory.fuse([]), "no fits"),
+        (lambda: theory.fuse([theory.local_fit([[1]], [1], kappa) for kappa in (1, 2)]), "one prior"),
         (lambda: Constants(2, 1), "nu must be at most delta"),
         (lambda: lms().constants.floor(0.03), "needs lr"),
         (lambda: lms().constants.msd_bound(0.1, 1, 5), "below 0.0714"),

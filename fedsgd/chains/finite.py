@@ -1,16 +1,17 @@
 """Markov chains on finitely many states."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import spsolve
 from torch import Tensor
 
 from fedsgd import checks, files
 from fedsgd.chains.categorical import Categorical
+from fedsgd.chains.classes import Structure, balanced_law, closed_classes, structure_of
 from fedsgd.engines import Draw
 from fedsgd.engines.watch import Unwatched
 from fedsgd.errors import SettingError
@@ -47,6 +48,8 @@ def read_transition(name: str, path: str | Path) -> np.ndarray:
 
 
 def _stochastic(name: str, transition: Any) -> sparse.csr_array:
+    if isinstance(transition, str | Path):
+        transition = read_transition(name, transition)
     matrix = transition if sparse.issparse(transition) else checks.numbers(name, transition)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.shape[0]:
         raise SettingError(f"{name} must be a square matrix, but its shape is {matrix.shape}")
@@ -67,17 +70,17 @@ def _stochastic(name: str, transition: Any) -> sparse.csr_array:
 
 
 def _stationary_law(name: str, matrix: sparse.csr_array) -> np.ndarray:
-    count, classes = connected_components(matrix, connection="strong")
-    sources, targets = matrix.nonzero()
-    closed = np.setdiff1d(np.arange(count), classes[sources[classes[sources] != classes[targets]]])
+    if (balanced := balanced_law(matrix)) is not None:
+        return balanced
+    closed = closed_classes(matrix)
     if len(closed) > 1:
-        first, second = (int(np.argmax(classes == one)) for one in closed[:2])
+        first, second = (states[0] for states in closed[:2])
         raise SettingError(
             f"{name} has no single stationary law, so no one risk to minimise: "
             f"states {first} and {second} can never reach each other"
         )
     # Give one recurrent state the mass 1. The balance equations of the others then have one solution.
-    anchor, *others = np.flatnonzero(classes == closed[0])
+    anchor, *others = closed[0]
     law = np.zeros(matrix.shape[0])
     law[anchor] = 1
     if others:
@@ -87,7 +90,7 @@ def _stationary_law(name: str, matrix: sparse.csr_array) -> np.ndarray:
 
 
 class Chain(Unwatched):
-    """Row j of `transition` is the law of the state that follows j.
+    """Row j of `transition` is the law of the state that follows j. It may be sparse, or in a file.
 
     Periodic chains and transient states are allowed, so long as there is one stationary law.
     A caller that knows it may give it as `stationary`. `name` is for error messages.
@@ -102,9 +105,26 @@ class Chain(Unwatched):
         self._first = Categorical(sparse.csr_array(self.stationary[None]))
         self._next = Categorical(self.matrix)
 
+    @cached_property
+    def structure(self) -> Structure:
+        return structure_of(self.matrix)
+
     def start(self, draw: Draw) -> Tensor:
         """A state drawn from the stationary law."""
         return self._first.sample(0, draw)
 
     def advance(self, state: Tensor, draw: Draw) -> Tensor:
         return self._next.sample(state, draw)
+
+
+def as_chain(transition: Any) -> Chain:
+    return transition if isinstance(transition, Chain) else Chain(transition)
+
+
+def structure(transition: Any) -> Structure:
+    """Of any stochastic matrix, also a reducible one. Print it for an explanation."""
+    return (
+        transition.structure
+        if isinstance(transition, Chain)
+        else structure_of(_stochastic("transition", transition))
+    )

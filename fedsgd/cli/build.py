@@ -21,6 +21,7 @@ from fedsgd.parts import FACTORIES, HOMES, SUPPLIED, parameters
 from fedsgd.plot_settings import PlotSettings
 from fedsgd.settings import RunSettings
 
+NOTHING = (None, "null", "none", "None")
 _NOT_PARTS = frozenset(
     {"Optimizer", "LRScheduler", "Sampler", "Cooperation", "NetworkMethod", "LinearModel", "Arrays"}
 )
@@ -78,6 +79,12 @@ def find_class(key: str, name: Any) -> type:
     return cls
 
 
+def takes(name: Any, key: str) -> bool:
+    """Whether the part of this name has the argument in a key such as optimizer.lr."""
+    kind, argument, *_ = key.split(".")
+    return name not in NOTHING and argument in parameters(find_class(kind, name))
+
+
 def parser_for(cls: type, key: str) -> ArgumentParser:
     """A parser of the class's arguments, as --key.name."""
     parser = ArgumentParser(
@@ -121,6 +128,11 @@ def _owner_of(name: str, key: str) -> str:
     return ""
 
 
+def _arguments_of_kind(key: str) -> list[str]:
+    classes = built_in(key.partition(".")[0]).values()
+    return list(dict.fromkeys(name for cls in classes for name in parameters(cls)))
+
+
 def _parse(cls: type, key: str, given: Settings) -> Settings:
     """All of the class's arguments by name, from those given and the defaults."""
     parser, prefix = parser_for(cls, key), f"{key}." * bool(key)
@@ -130,7 +142,9 @@ def _parse(cls: type, key: str, given: Settings) -> Settings:
         if name not in known:
             owner = f" for {cls.__name__}" if key else ""
             options = known if key else [*known, *HOMES, "config", "out", "sweep"]
-            hint = _owner_of(name, key) or _suggestion(name, options, f"--{prefix}")
+            hint = _owner_of(name, key) or _suggestion(
+                name, options or _arguments_of_kind(key), f"--{prefix}"
+            )
             raise SettingError(f"There is no flag --{prefix}{name}{owner}.{hint}")
         is_path = name.endswith("path")
         value = value if is_path else _number_if_written_so(value)
@@ -157,7 +171,7 @@ def build_part(key: str, settings: Settings, resolved: Settings) -> Any:
     given = {
         name.removeprefix(f"{key}."): value for name, value in settings.items() if name.startswith(f"{key}.")
     }
-    inner = {"source"} if kind == "sampler" and given.get("source") not in (None, "null") else set()
+    inner = {"source"} if kind == "sampler" and given.get("source") not in NOTHING else set()
     arguments = _parse(
         cls, key, {name: value for name, value in given.items() if name.partition(".")[0] not in inner}
     )
@@ -186,6 +200,7 @@ def plot_arguments(settings: Settings) -> Settings:
     if "plot" in settings:
         raise SettingError(f"--plot takes no value. Try --plot.{', --plot.'.join(parameters(PlotSettings))}")
     given = {key.removeprefix("plot."): settings.pop(key) for key in [*settings] if key.startswith("plot.")}
+    given |= {"y": str(given["y"]).lower()} if "y" in given else {}
     title = {"title": str(given.pop("title"))} if given.get("title") is not None else {}
     return {
         name: value for name, value in _parse(PlotSettings, "plot", given).items() if name in given
@@ -200,7 +215,7 @@ def build(settings: Settings, built: dict[str, Any] | None = None) -> tuple[dict
     run = _parse(
         RunSettings, "", {key: value for key, value in settings.items() if key.partition(".")[0] not in HOMES}
     )
-    named = [kind for kind in HOMES if settings.get(kind) not in (None, "null")]
+    named = [kind for kind in HOMES if settings.get(kind) not in NOTHING]
     for kind in HOMES:
         if kind not in named and (
             kind != "scheduler" or any(key.startswith("scheduler.") for key in settings)

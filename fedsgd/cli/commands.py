@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedsgd.cli.build import build, find_class, plot_arguments
+from fedsgd.cli.build import NOTHING, build, find_class, plot_arguments
 from fedsgd.cli.settings import Settings
 from fedsgd.errors import FedSGDError, SettingError
 from fedsgd.parts import HOMES
@@ -30,7 +30,7 @@ def _cells(shared: Settings, sweep: Settings) -> "tuple[list[Cell], Settings]":
     from fedsgd.training.study import Cell
 
     def class_of(kind: str, name: Any) -> type | None:
-        return None if name in (None, "null") else find_class(kind, name)
+        return None if name in NOTHING else find_class(kind, name)
 
     def as_parsed(key: str, value: Any) -> Any:
         """With numbers as numbers and paths made absolute, so that the config works from any folder."""
@@ -46,9 +46,9 @@ def _cells(shared: Settings, sweep: Settings) -> "tuple[list[Cell], Settings]":
         parsed |= {(key, repr(value)): config[key] for key, value in settings.items() if key in config}
         # As parsed, so that a number is one in the tables.
         numbers = {
-            key: value
+            key: str(value) if isinstance(value, list) else value
             for key in labels
-            if not isinstance(sweep[key], dict) and isinstance(value := config.get(key), int | float)
+            if not isinstance(sweep[key], dict) and isinstance(value := config.get(key), int | float | list)
         }
         cells.append(Cell(labels | numbers, arguments, config))
     if len({cell.name for cell in cells}) < len(cells):

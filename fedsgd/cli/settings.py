@@ -7,7 +7,7 @@ import yaml
 
 from fedsgd import files
 from fedsgd.errors import SettingError
-from fedsgd.parts import UNRECORDED
+from fedsgd.parts import HOMES, UNRECORDED
 
 Settings = dict[str, Any]
 
@@ -36,6 +36,8 @@ class _Loader(yaml.SafeLoader):
         keys = [key.value for key, _ in node.value]
         if repeated := [key for key in keys if keys.count(key) > 1]:
             raise yaml.YAMLError(f"the key {repeated[0]} appears twice")
+        for key, _ in node.value:  # A name such as `no` or `0.10` stays as it was written.
+            key.tag = key.tag if key.value == "<<" else "tag:yaml.org,2002:str"
         return super().construct_mapping(node, deep)
 
 
@@ -72,11 +74,11 @@ def _read(path: str) -> Settings:
 def _axis(key: str, values: Any) -> Any:
     """A swept key's list of values, or its named groups of settings."""
     if isinstance(values, dict):
-        if not all(isinstance(group, dict) for group in values.values()):
+        if not all(isinstance(group, dict | None) for group in values.values()):
             raise SettingError(
                 f"sweep: names under {key} must hold settings. For an argument, write {key}.NAME: [A, B]"
             )
-        return {name: dict(_flattened(group)) for name, group in values.items()}
+        return {name: dict(_flattened(group or {})) for name, group in values.items()}
     return _split(values) if isinstance(values, str) else values
 
 
@@ -89,6 +91,8 @@ def _split(text: str) -> list[str]:
             values.append("")
         else:
             values[-1] += character
+    if len(values) == 1 and text.startswith("[") and text.endswith("]"):  # The values, written as a list.
+        return _split(text[1:-1])
     return [value.strip() for value in values]
 
 
@@ -120,9 +124,26 @@ def _overlay(below: Settings, above: Settings) -> Settings:
 
     Giving a key one value ends an earlier sweep over it.
     """
-    replaced = tuple(f"{key}." for key in above if below.get(key, above[key]) != above[key])
+    swept = below.get("sweep", {})
+    replaced = tuple(
+        f"{key}." for key in above if below.get(key, above[key]) != above[key] and key not in swept
+    )
     kept = {key: value for key, value in below.items() if not key.startswith(replaced)}
-    still_swept = {key: values for key, values in below.get("sweep", {}).items() if key not in above}
+    # A sweep gave its arguments to each class that takes them, so the one now chosen keeps its own.
+    for kind in swept.keys() & above.keys() & HOMES.keys():
+        from fedsgd.cli.build import takes
+
+        kept = {
+            key: value
+            for key, value in kept.items()
+            if not key.startswith(f"{kind}.") or takes(above[kind], key)
+        }
+    still_swept = {key: values for key, values in swept.items() if key not in above}
+    for key, groups in still_swept.items():
+        if isinstance(groups, dict):
+            still_swept[key] = {
+                name: {k: v for k, v in group.items() if k not in above} for name, group in groups.items()
+            }
     return kept | above | {"sweep": still_swept | above["sweep"]}
 
 
@@ -136,6 +157,8 @@ def gather(arguments: list[str]) -> Settings:
     flags = list(_flags(arguments))
     layers = [_read(value) for key, value in flags if key == "config"]
     swept = _sweeps([value for key, value in flags if key == "sweep"])
+    if both := swept.keys() & dict(flags).keys():
+        raise SettingError(f"--{both.pop()} is given one value, and is swept as well")
     layers.append({key: value for key, value in flags if key != "config"} | {"sweep": swept})
     settings = dict(DEFAULT_PARTS if any(map(_names_data, layers)) else DEFAULT_PARTS | DEMONSTRATION)
     for layer in layers:

@@ -35,7 +35,7 @@ class Federated(Cooperation):
         self.local_steps = checks.count("cooperation.local_steps", local_steps)
         self.participation = checks.fraction("cooperation.participation", participation)
         self.server_lr = checks.positive("cooperation.server_lr", server_lr)
-        self.keep_state = keep_state
+        self.keep_state = checks.switch("cooperation.keep_state", keep_state)
 
     def prepare(self, weights: Tensor) -> None:
         super().prepare(weights)

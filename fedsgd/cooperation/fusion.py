@@ -49,7 +49,7 @@ class LeastSquaresFusion(Cooperation):
         fits = (
             theory.local_fit(with_ones(features, form.bias), targets, kappa) for features, targets in held
         )
-        self._fused = torch.from_numpy(theory.fuse(fits, kappa, problem.weights.tolist())).to(problem.dtype)
+        self._fused = torch.from_numpy(theory.fuse(fits, problem.weights.tolist())).to(problem.dtype)
         self.traffic = theory.fusion_traffic(size, sizes, features=size - form.bias)
         problem.notes.append(
             f"The agents send {self.traffic.triangles:,} scalars, where their raw rows would be "

@@ -7,9 +7,12 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from fedsgd import graphs
+from fedsgd import checks, graphs
+from fedsgd.chains import second_singular_value
 from fedsgd.cooperation.base import Cooperation
 from fedsgd.samplers import Gradient
+
+_SPECTRUM_UP_TO = 20_000  # Agents. With more, it could take longer than the training.
 
 
 class OnGraph(Cooperation):
@@ -22,7 +25,7 @@ class OnGraph(Cooperation):
 
     def __init__(self, graph: graphs.Graph = "ring", reweight: bool = True) -> None:
         graphs.named_agents(graph)
-        self.graph, self.reweight = graph, reweight
+        self.graph, self.reweight = graph, checks.switch("cooperation.reweight", reweight)
 
     def named_agents(self) -> int | None:
         return graphs.named_agents(self.graph)
@@ -46,5 +49,5 @@ class OnGraph(Cooperation):
         return Gradient(self.scales[agent] * gradient.value, gradient.arrived)
 
     def summary(self) -> dict[str, Any]:
-        value = graphs.second_singular_value(self.matrix)
+        value = second_singular_value(self.matrix) if self.agents <= _SPECTRUM_UP_TO else None
         return {"graph": {"agents": self.agents, "edges": self.edges, "second_singular_value": value}}

@@ -38,7 +38,7 @@ class TokenWalk(OnGraph):
     def matrix_and_law(self, links: sparse.csr_array) -> tuple[sparse.csr_array, np.ndarray]:
         if self.walk == "plain" and self.agents > 1:
             return graphs.plain_walk(links), np.diff(links.indptr) / links.nnz
-        matrix = graphs.metropolis_hastings(links)
+        matrix = graphs.metropolis_hastings(links, np.ones(self.agents))
         if self.walk == "lazy":
             matrix = sparse.csr_array(sparse.eye_array(self.agents) + matrix) / 2
         return matrix, np.full(self.agents, 1 / self.agents)

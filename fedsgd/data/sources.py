@@ -109,12 +109,16 @@ class Endless:
 
         return self._for_all_agents(self.normals, turned_axes)
 
+    def least_stand_in(self) -> int:
+        """The fewest rows that `stand_in` gives."""
+        return 4 * self.normals * (1 if self.alike else self.agents)
+
     def stand_in(self, rows: int, seed: int) -> Rows:
         """At least `rows` rows in all, whose law is close to the stream's.
 
         They come from scrambled Sobol points, adjusted to have exactly the covariance of z.
         """
-        half = max(rows // (2 if self.alike else 2 * self.agents), 2 * self.normals)
+        half = max(rows, self.least_stand_in()) // (2 if self.alike else 2 * self.agents)
 
         def whitened() -> Tensor:
             points = torch.quasirandom.SobolEngine(self.normals, scramble=True, seed=seed)

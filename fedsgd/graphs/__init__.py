@@ -5,7 +5,6 @@ from fedsgd.graphs.matrices import (
     metropolis_hastings,
     metropolis_weights,
     plain_walk,
-    second_singular_value,
 )
 from fedsgd.graphs.topology import Graph, adjacency, named_agents
 
@@ -17,5 +16,4 @@ __all__ = [
     "metropolis_weights",
     "named_agents",
     "plain_walk",
-    "second_singular_value",
 ]

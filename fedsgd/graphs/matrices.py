@@ -2,10 +2,8 @@
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import eigsh
 
 _DENSE_UP_TO = 500
-SPECTRUM_UP_TO = 20_000
 
 
 def _with_remainder(links: sparse.csr_array, weights: np.ndarray) -> sparse.csr_array:
@@ -25,9 +23,11 @@ def plain_walk(links: sparse.csr_array) -> sparse.csr_array:
     return _with_remainder(links, 1 / _degrees(links)[0])
 
 
-def metropolis_hastings(links: sparse.csr_array) -> sparse.csr_array:
-    """P_kl = 1/max(n_k, n_l). It visits all agents equally often."""
-    return _with_remainder(links, 1 / np.maximum(*_degrees(links)))
+def metropolis_hastings(links: sparse.csr_array, law: np.ndarray) -> sparse.csr_array:
+    """P_kl = min(1/n_k, π_l/(π_k·n_l)), whose stationary law is π."""
+    own, other = _degrees(links)
+    ratios = law[links.indices] / np.repeat(law, np.diff(links.indptr))
+    return _with_remainder(links, np.minimum(1 / own, ratios / other))
 
 
 def metropolis_weights(links: sparse.csr_array) -> sparse.csr_array:
@@ -40,18 +40,3 @@ def least_eigenvalue_bound(matrix: sparse.csr_array) -> float:
     if matrix.shape[0] <= _DENSE_UP_TO:
         return float(np.linalg.eigvalsh(matrix.toarray())[0])
     return float(2 * matrix.diagonal().min() - 1)
-
-
-def second_singular_value(matrix: sparse.csr_array) -> float | None:
-    """None above `SPECTRUM_UP_TO` rows, where it could take longer than the training."""
-    size = matrix.shape[0]
-    if size <= _DENSE_UP_TO:
-        return float(np.linalg.svd(matrix.toarray(), compute_uv=False)[1]) if size > 1 else 0.0
-    if size > SPECTRUM_UP_TO:
-        return None
-    # The singular values crowd together near the top, so invert just above it.
-    # The matrix [[0, P], [Pᵀ, 0]] has them as eigenvalues, and stays as sparse as P.
-    doubled = sparse.block_array([[None, matrix], [matrix.T, None]], format="csc")
-    above = np.sqrt(matrix.sum(axis=0).max()) + 1e-9
-    start = np.random.default_rng(0).normal(size=2 * size)
-    return float(eigsh(doubled, k=2, sigma=above, v0=start, return_eigenvectors=False).min())

@@ -52,16 +52,16 @@ class Approximation:
                     )
                 )
         landscapes = [self.landscape, *(learner.landscape for learner in self._learners)]
-        is_exact = all(learner.is_plain for learner in self._learners) and all(
-            one.is_quadratic and one.risk is one.whole for one in landscapes
-        )
+        self.is_sampled = any(one.risk is not one.whole for one in landscapes)
+        is_descent = all(learner.is_descent for learner in self._learners)
+        is_exact = is_descent and not self.is_sampled and all(one.is_quadratic for one in landscapes)
         self.is_noisy, self._speed = any(one.is_noisy for one in self._learners), pooling.speed
-        self.noise_variance = float(np.mean([one.noise.trace().item() for one in self._learners]))
+        self.noise_trace = float(np.mean([one.noise.trace().item() for one in self._learners]))
         self.kind = "exact" if is_exact else "approximate"
         self.neglected = cache(lambda lr: max(learner.neglected(lr) for learner in self._learners))
 
     @cached_property
-    def step_limit(self) -> float:
+    def largest_lr(self) -> float:
         """About the largest lr at which the neglected terms are within `TOLERANCE`."""
         steepest = max(one.landscape.curvatures[-1].item() for one in self._learners)
         lr = 0.99 / (self._speed * steepest)
@@ -73,7 +73,7 @@ class Approximation:
         """Rows of MSD and excess risk."""
         if not self.neglected(lr) <= TOLERANCE:
             raise NoTheory(
-                f"lr is {lr:g}, and small-step theory holds here only up to about {self.step_limit:.2g}"
+                f"lr is {lr:g}, and small-step theory holds here only up to about {self.largest_lr:.2g}"
             )
         common, axes, covariance = self.landscape, learner.landscape.axes, learner.covariance(lr)
         costs = axes.T @ common.hessian @ axes * covariance

@@ -26,7 +26,7 @@ def _covered(rates: Tensor, counts: Tensor) -> Tensor:
 
 def _fewer_rows(landscape: Landscape, rows: int, error: Tensor) -> Risk:
     """A sample can miss a rare feature, and then the error along it would never fall."""
-    _, risk = thinned(landscape.risk, rows)
+    *_, risk = thinned(landscape.risk, landscape.risk.row_shares(), rows)
     pull = Curvature(risk, landscape.optimum).times(error) @ landscape.axes / landscape.curvatures
     if (pull - error @ landscape.axes).norm() > 0.3 * error.norm():
         raise NoTheory("following it would take all rows, and too long")

@@ -10,6 +10,7 @@ from torch import Tensor
 from fedsgd.objective import Risk, over_rows
 from fedsgd.theory.newton import Curvature
 
+_BEND_PROBES = 300_000
 _MAPPING_WORK = 2e10  # Rows × weights², to find the design matrix of a model that maps its features.
 
 
@@ -97,14 +98,29 @@ def linear_form(risk: Risk) -> LinearForm | None:
 
 @torch.no_grad()
 def sampled_bends(risk: Risk) -> Tensor:
-    """Some rows' `output_bends`, at outputs of every size from 0 to 10¹²."""
-    sample, w = risk.on_rows(risk.spread_rows(32)), torch.zeros(risk.model.size, dtype=torch.float64)
-    scales = torch.cat([torch.zeros(1), torch.logspace(-2, 12, 29)]).double()
-    repeated = sample.on_rows(torch.arange(sample.rows).repeat(len(scales)))
-    shape = repeated.output(w).shape
-    noise = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    outputs = noise * scales.repeat_interleave(sample.rows).view(-1, *[1] * (len(shape) - 1))
-    return repeated.rows * output_bends(lambda output: repeated.loss_of(w, output), outputs)
+    """`output_bends` for every distinct target, at an output of 0 and at others of any size up to 10¹².
+
+    They are NaN if the loss refuses such outputs.
+    """
+    w = torch.zeros(risk.model.size, dtype=torch.float64)
+    shape = risk.model.output(w, risk.features[:1]).shape[1:]
+    distinct = risk.targets.unique() if risk.targets.dim() == 1 else risk.targets
+    repeats = min(
+        max(2, _BEND_PROBES // (len(distinct) * shape.numel() ** 2)), max(30, 1000 // len(distinct))
+    )
+    targets = distinct.repeat(repeats, *[1] * (distinct.dim() - 1))
+    random = torch.Generator().manual_seed(0)
+    scales = 10 ** (
+        14 * torch.rand(len(targets), *[1] * len(shape), dtype=torch.float64, generator=random) ** 2 - 2
+    )
+    outputs = scales * torch.randn(len(targets), *shape, dtype=torch.float64, generator=random)
+    outputs[: len(distinct)] = 0
+    try:
+        return len(targets) * output_bends(
+            lambda output: risk.model.at(w, lambda: risk.model.loss(output, targets)), outputs
+        )
+    except ValueError:
+        return torch.full((1, 1, 1), torch.nan, dtype=torch.float64)
 
 
 class Squares(NamedTuple):

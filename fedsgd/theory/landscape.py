@@ -2,7 +2,6 @@
 
 from functools import cached_property, partial
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.func import grad, vmap
@@ -14,16 +13,32 @@ from fedsgd.theory.scheme import NoTheory
 
 _ROW_COST, _ENTRY_COST = 10**5, 1000  # Of all else that is done with a row, and with each of its weights.
 _EIGEN_COST = 10  # Of an eigendecomposition, in units of weights³.
+_PASS_COST = 100  # Of one row's gradient, for each weight.
 _AUTOGRAD_COST = 20  # Of a Hessian from autograd, against one from a design matrix.
 _CHUNK = 2**20  # Rows × weights whose gradients are held at once.
 
 
-def thinned(risk: Risk, rows: int) -> tuple[Tensor, Risk]:
-    """A fixed random choice of at most this many rows, and the risk on them."""
+def require_affordable(size: int, work: float) -> None:
+    if _EIGEN_COST * size**3 > work:
+        raise NoTheory(f"a Hessian of {size:,} weights would take too long")
+
+
+def thinned(risk: Risk, importance: Tensor, rows: int) -> tuple[Tensor, Tensor, Risk]:
+    """A fixed random choice of about this many rows, likelier to hold the important ones.
+
+    It gives their numbers, the factors by which their weights make up for the others, and their risk.
+    """
     if rows >= risk.rows:
-        return torch.arange(risk.rows), risk
-    kept = torch.from_numpy(np.sort(np.random.default_rng(0).choice(risk.rows, rows, replace=False)))
-    return kept, risk.within(kept)
+        return torch.arange(risk.rows), torch.ones_like(importance), risk
+    chances = (rows * importance / importance.sum()).clamp(max=1)
+    draws = torch.rand(risk.rows, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    kept = (draws < chances).nonzero()[:, 0]
+    shares = risk.row_shares()[kept] / chances[kept]
+    return (
+        kept,
+        1 / chances[kept],
+        Risk(risk.model, risk.features[kept], risk.targets[kept], shares / shares.sum()),
+    )
 
 
 def hessian_at(risk: Risk, form: LinearForm | None, w: Tensor) -> Tensor:
@@ -36,21 +51,21 @@ def hessian_at(risk: Risk, form: LinearForm | None, w: Tensor) -> Tensor:
 class Landscape:
     """`risk` near `optimum`, in float64. It spends about `work` multiplications on each matrix.
 
-    Where all rows would cost more, it keeps a fixed random sample of them, which `kept` lists.
+    Where all rows would cost more, it keeps a fixed random sample of them, which `kept` lists and
+    whose weights grow by `boosts`.
     """
 
     def __init__(self, risk: Risk, optimum: Tensor, work: float) -> None:
         self.whole, self.optimum, size = risk, optimum, len(optimum)
-        too_large = NoTheory(f"a Hessian of {size:,} weights on {risk.rows:,} rows would take too long")
-        if _EIGEN_COST * size**3 > work:
-            raise too_large
+        require_affordable(size, work)
         is_linear = linear_form(risk.on_rows(risk.spread_rows(8))) is not None
         affordable = int(
             work / (_ROW_COST + size * (size + _ENTRY_COST) * (1 if is_linear else _AUTOGRAD_COST))
         )
-        if affordable < min(risk.rows, 10 * size):
-            raise too_large
-        self.kept, self.risk = thinned(risk, affordable)
+        if affordable < min(risk.rows, 10 * size) or risk.rows * size > work / _PASS_COST:
+            raise NoTheory(f"a Hessian of {size:,} weights on {risk.rows:,} rows would take too long")
+        importance = self._importance() if affordable < risk.rows else risk.row_shares()
+        self.kept, self.boosts, self.risk = thinned(risk, importance, affordable)
         self.form = linear_form(self.risk)
         # A sample has a minimiser of its own. Tilting it by this moves that onto the true one.
         self.tilt = Curvature(self.risk, optimum).gradient
@@ -59,11 +74,21 @@ class Landscape:
         if not self.curvatures[0] > 1e-14 * self.curvatures[-1]:
             raise NoTheory("the risk is all but flat in some direction at its optimum")
 
+    def _importance(self) -> Tensor:
+        """A few outliers can carry most of the noise or the curvature, and a sample must not miss them."""
+        risk, shares = self.whole, self.whole.row_shares()
+        chunks = torch.arange(risk.rows).split(max(1, _CHUNK // len(self.optimum)))
+        slopes = torch.cat([self.row_gradients(self.optimum, rows).square().sum(1) for rows in chunks])
+        lengths = risk.features.reshape(risk.rows, -1).norm(dim=1).square()
+        return shares * sum(
+            (x / (shares @ x).clamp(min=1e-300) for x in (slopes, lengths)), torch.ones_like(shares)
+        )
+
     @cached_property
     def is_quadratic(self) -> bool:
         if self.form is None:
             return False
-        bends = sampled_bends(self.risk)
+        bends = sampled_bends(self.whole)
         return torch.allclose(bends, bends[0], rtol=1e-12, atol=0)
 
     def excess(self, points: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ class LMS:
         p: The probability that a batch arrives. Its gradient is then divided by p.
         l2: The penalty.
         bias: Whether w has one more weight, for a constant feature of 1.
-        weights: The agents' weights p_k, by default equal. A step follows Σ p_k·ĝ_k.
+        agent_weights: The agents' weights p_k, by default equal. A step follows Σ p_k·ĝ_k.
         alone: Whether each agent steps on its own instead. Errors are then means over the agents.
         scale: Multiplies the squared error's term, so that 2 stands for (y − hᵀw)².
     """
@@ -52,7 +52,7 @@ class LMS:
         *,
         l2: float = 0.0,
         bias: bool = False,
-        weights: ArrayLike | None = None,
+        agent_weights: ArrayLike | None = None,
         alone: bool = False,
         scale: float = 1.0,
     ) -> None:
@@ -63,9 +63,11 @@ class LMS:
         self._features, self._alone = truths.shape[-1], alone
         if truths.ndim > 2 or self._colour.variances.shape not in ((), (self._features,)):
             raise SettingError(f"truth has the shape {truths.shape}, which does not fit the covariance")
-        shares = np.ones(len(truths)) if weights is None else checks.vector("weights", weights)
+        shares = (
+            np.ones(len(truths)) if agent_weights is None else checks.vector("agent_weights", agent_weights)
+        )
         if shares.min() <= 0 or len(truths) not in (1, len(shares)):
-            raise SettingError("weights must be positive, with one for each row of truth")
+            raise SettingError("agent_weights must be positive, with one for each row of truth")
         self._shares = shares / shares.sum()
         self._sampling = Sampling(checks.count("batch_size", batch_size), checks.fraction("p", p))
         scale, l2 = checks.positive("scale", scale), checks.non_negative("l2", l2)

@@ -53,11 +53,11 @@ def looks_convex(risk: Risk) -> bool:
 @torch.no_grad()
 def has_pieces(risk: Risk) -> bool:
     """Whether the model's `pieces` describe the loss in use, which a subclass may have replaced."""
-    pieces, sample = getattr(risk.model.module, "pieces", None), risk.on_rows(risk.spread_rows(64))
+    pieces = getattr(risk.model.module, "pieces", None)
 
     def agrees(w: Tensor) -> bool:
-        from_pieces = torch.maximum(*pieces(sample.output(w), sample.targets))  # type: ignore[misc]
-        return bool(torch.isclose(sample.mean(from_pieces), sample.mean_loss(w), rtol=1e-10))
+        from_pieces = torch.maximum(*pieces(risk.output(w), risk.targets))  # type: ignore[misc]
+        return bool(torch.isclose(risk.mean(from_pieces), risk.mean_loss(w), rtol=1e-10))
 
     return pieces is not None and all(map(agrees, probes(risk, 4)))
 

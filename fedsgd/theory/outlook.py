@@ -9,17 +9,18 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fedsgd.data import Rows
+from fedsgd.data import Endless, Rows
 from fedsgd.objective import Risk
 from fedsgd.theory.approximation import Approximation
 from fedsgd.theory.bounds import Constants
 from fedsgd.theory.constants import row_constants
 from fedsgd.theory.forms import linear_form, probes, squares
+from fedsgd.theory.landscape import require_affordable
 from fedsgd.theory.lms import LMS
 from fedsgd.theory.newton import Curvature
 from fedsgd.theory.optimum import Optimum, has_pieces
 from fedsgd.theory.problem import Problem
-from fedsgd.theory.scheme import NoTheory, Pooling, Sampling, step_constants
+from fedsgd.theory.scheme import NoTheory, Pooling, Sampling, probing, step_constants
 from fedsgd.theory.small_step import SteadyState
 
 T = TypeVar("T")
@@ -34,11 +35,10 @@ def _once(function: Callable[[], T]) -> Callable[[], T]:
     @cache
     def outcome() -> T | NoTheory:
         try:
-            return function()
+            with probing():
+                return function()
         except NoTheory as refusal:
             return refusal
-        except RuntimeError as error:
-            return NoTheory(f"the model's rows cannot be differentiated side by side ({error!s:.100})")
 
     def recalled() -> T:
         if isinstance(found := outcome(), NoTheory):
@@ -80,18 +80,24 @@ class Outlook:
             )
         self.optimum, self.least, self.start = optimum.weights, optimum.risk, problem.start.double()
         self._lms = self._as_lms(sample)
-        self._risk = cache(lambda: problem.risk_on(problem.rows).in_float64())
+        self._risk = cache(self._on_all_rows)
         self._residual = cache(
             lambda: Curvature(problem.risk.in_float64(), self.optimum).gradient.norm().item()
         )
         self.row_constants, self.predictor = _once(self._row_constants), _once(self._predictor)
+
+    def _on_all_rows(self) -> Risk:
+        source = self.problem.precise
+        if isinstance(source, Endless) and source.least_stand_in() * source.normals > self._work / 500:
+            raise NoTheory("a sample of the endless data that is large enough would take too long")
+        return self.problem.risk_on(self.problem.rows).in_float64()
 
     def _as_lms(self, sample: Risk) -> LMS | None:
         law, pooling = self.problem.gaussian, self.pooling
         if law is None:
             return None
         # Gaussian features are unbounded, so the model must be linear far out too.
-        far = Risk(sample.model, 1e3 * sample.features, sample.targets)
+        far = Risk(sample.model, 1e3 * sample.features, 1e3 * sample.targets)
         form = squares(sample, linear_form(sample))
         if form is None or squares(far, linear_form(far)) is None:
             return None
@@ -103,7 +109,7 @@ class Outlook:
             self.sampling.p,
             l2=sample.model.l2,
             bias=form.bias,
-            weights=self.problem.weights,
+            agent_weights=self.problem.weights,
             alone=pooling.alone,
             scale=form.scale,
         )
@@ -133,10 +139,9 @@ class Outlook:
     def _predictor(self) -> LMS | Approximation:
         if self._lms and self.pooling.is_direct:
             return self._lms
-        sizes, weights = self.problem.rows.sizes, self.problem.weights
-        return Approximation(
-            self._risk(), self.optimum, sizes, weights, self.sampling, self.pooling, self._work
-        )
+        require_affordable(len(self.optimum), self._work)
+        risk, sizes, weights = self._risk(), self.problem.rows.sizes, self.problem.weights
+        return Approximation(risk, self.optimum, sizes, weights, self.sampling, self.pooling, self._work)
 
     @property
     def initial_msd(self) -> float:

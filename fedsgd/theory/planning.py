@@ -18,7 +18,7 @@ def _step_size(outlook: Outlook, target: float, metric: str) -> float:
     """About the largest one that is worth taking, and whose steady error is at most half the target."""
     predictor = outlook.predictor()
     # Past half its stability limit, LMS gets both slower and noisier.
-    lr = first = predictor.stability_limit / 2 if isinstance(predictor, LMS) else predictor.step_limit
+    lr = first = predictor.stability_limit / 2 if isinstance(predictor, LMS) else predictor.largest_lr
     while (steady := getattr(outlook.steady_state(lr), metric)) > target / 2:
         # The error falls at least as fast as lr, and at most as its square, so this never overshoots far.
         lr *= min(0.99, math.sqrt(target / 2 / steady))

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fedsgd.chains import Chain
+from fedsgd.chains.hitting import future_sums
 from fedsgd.theory.scheme import Pooling, Sampling
-from fedsgd.theory.small_step import future_sums
 
 
 @dataclass

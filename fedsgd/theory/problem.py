@@ -122,9 +122,14 @@ class Problem:
         check_model(self.model, self.evaluated, self.precise.examples())
         self.start, self._loss = self.model.weights(), loss
 
-    def for_training(self, sampler: Sampler) -> Self:
-        """A twin with its own model and notes. What either works out about the risk, the other recalls."""
+    def suits(self, sampler: Sampler) -> bool:
+        """Prepare another sampler, and say whether it weighs the rows in the same way."""
         sampler.prepare(self.source.sizes if isinstance(self.source, Rows) else None)
+        law, own = sampler.row_law(), self.row_law
+        return law is own or (law is not None and own is not None and law.equal(own))
+
+    def for_training(self) -> Self:
+        """A twin with its own model and notes. What either works out about the risk, the other recalls."""
         twin = copy.copy(self)
         twin.model, twin.notes = FlatModel(copy_of(self.model.module), self._loss), []
         return twin

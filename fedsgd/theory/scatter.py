@@ -1,6 +1,7 @@
 """One model under small steps: where its mean goes, and how its runs scatter about that."""
 
 import math
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -36,7 +37,7 @@ class Scatter:
             raise NoTheory(f"following the chain through {risk.rows:,} rows would take too long")
         self._owners, shares = torch.repeat_interleave(sizes), risk.row_shares()
         self._totals = torch.bincount(self._owners, shares)
-        laws = (shares / self._totals[self._owners])[kept] * (risk.rows / len(kept))
+        laws = (shares / self._totals[self._owners])[kept] * landscape.boosts
         self._path = NoisePath(sampling, pooling, weights, self._owners[kept], laws)
         # Hessians are only ever applied to this, by a difference of gradients.
         self._nudge = 1e-4 * probes(risk, 1)[0]
@@ -53,10 +54,16 @@ class Scatter:
         lag = 2 * (self.noise.diagonal() @ landscape.curvatures).item() / heard * spread.memory / heard
 
         extra = (pooling.local_steps - 1) / 2
+        # The server scales what local steps achieve, which is not quite the same as scaling each of them.
+        self._feedback += extra * abs(1 - pooling.gain) * landscape.curvatures[-1].item()
         self._first_neglected = self._feedback + pooling.speed * lag + extra * unlikeness
         self._drift = extra * self._pull_of_agents(gradients + residual, pulls) if extra else 0 * optimum
+        self._local_noise: Tensor
+        self._local_noise, self._local_bias = (
+            self._within_rounds(gradients, pulls, residual) if extra else (0 * self.noise, 0.0)
+        )
         #: Whether it is exact gradient descent.
-        self.is_plain = not (self.is_noisy or extra) and self._feedback < 1e-9 * landscape.curvatures[0]
+        self.is_descent = not (self.is_noisy or extra) and self._feedback < 1e-9 * landscape.curvatures[0]
         self._feedback_at = cache(lambda w: self._variation(w, *self._gradients(w))[0])
 
     def _gradients(self, w: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,6 +96,23 @@ class Scatter:
             landscape.risk.row_shares() @ (moved - gradients) / scale @ landscape.axes / landscape.curvatures
         )
 
+    def _within_rounds(self, gradients: Tensor, pulls: Tensor, residual: Tensor) -> tuple[Tensor, float]:
+        """Per unit of lr²: how far an agent strays in its local steps, and the square of the bias from that.
+
+        Neither averages out over the agents. The bias is that of a chain, which ties a row's Hessian to
+        the noise before it.
+        """
+        landscape, path = self.landscape, replace(self._path, pooling=Pooling(), weights=self._totals.sqrt())
+        noise = landscape.axes.T @ path.spread(gradients, pulls).matrix(len(residual)) @ landscape.axes
+        bias = 0.0
+        if path.sampling.chain:
+            moved, moved_pulls = self._gradients(landscape.optimum + self._nudge)
+            bends = path.spread(moved - residual - gradients, moved_pulls - residual - pulls).trace()
+            bias = (
+                bends / self._nudge.square().sum() * (noise.diagonal() / landscape.curvatures**2).sum() / 4
+            ).item()
+        return (self._pooling.local_steps - 1) / 2 * noise, bias
+
     def covariance(self, lr: float) -> Tensor:
         """The Σ that solves HΣ + ΣH = μR."""
         curvatures = self.landscape.curvatures
@@ -100,12 +124,15 @@ class Scatter:
     def neglected(self, lr: float) -> float:
         """An estimate of the steady state's terms of higher order in lr, as a share of it."""
         landscape = self.landscape
-        if lr * self._pooling.speed * landscape.curvatures[-1] >= (2 if self.is_plain else 1):
+        if lr * self._pooling.speed * landscape.curvatures[-1] >= (2 if self.is_descent else 1):
             return math.inf
-        if landscape.is_quadratic or self.covariance(lr).trace().sqrt() < 1e-3 * self._nudge.norm():
-            return lr * self._first_neglected
+        covariance = self.covariance(lr)
+        msd = (covariance.trace() + (lr * self._drift).square().sum()).clamp(min=1e-300)
+        first = lr * self._first_neglected + lr**2 * self._local_bias / msd.item()
+        if landscape.is_quadratic or covariance.trace().sqrt() < 1e-3 * self._nudge.norm():
+            return first
         # The Hessian changes over the scatter, which alters the pull back and moves the mean.
-        variances, directions = torch.linalg.eigh(self.covariance(lr))
+        variances, directions = torch.linalg.eigh(covariance + lr**2 * self._local_noise)
         noise = torch.randn(
             4, len(variances), dtype=torch.float64, generator=torch.Generator().manual_seed(0)
         )
@@ -114,17 +141,19 @@ class Scatter:
         pulls = landscape.gradients(landscape.optimum + offsets)
         stiffening = (pulls * offsets).sum() / (offsets @ landscape.hessian * offsets).sum() - 1
         shift = pulls.mean(0) @ landscape.axes / landscape.curvatures
-        return lr * self._first_neglected + (stiffening.abs() + shift.square().sum() / variances.sum()).item()
+        return first + (stiffening.abs() + shift.square().sum() / msd).item()
 
     def path(self, lr: float, start: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
         """The mean after each of `steps`, and the share of the start that each axis then still holds."""
+        if not self._path.sampling.starts_stationary:
+            raise NoTheory("the chain does not start from its stationary law")
         rate, updates = lr * self._pooling.gain, steps * self._pooling.local_steps
         left = (1 - rate * self.landscape.curvatures) ** updates[:, None]
         means = (
             descend(self.landscape, start, rate, updates, self._work)
             + lr * self._drift * (1 - left) @ self.landscape.axes.T
         )
-        if not self.is_plain:
+        if not self.is_descent:
             # Noise that grows with the error slows its fall, and the miss adds up along the way.
             squares = (torch.stack([start, means[-1]]) - self.landscape.optimum).square().sum(1)
             fall = (squares[0] / (squares[1] + self.covariance(lr).trace()).clamp(min=1e-300)).log().item()

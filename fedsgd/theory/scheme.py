@@ -1,5 +1,7 @@
 """A training in the terms that the theory needs: how rows are drawn, and how gradients are pooled."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +15,17 @@ class NoTheory(FedSGDError):
     """An assumption of a prediction or a bound fails. The message can follow the word "because"."""
 
 
+@contextmanager
+def probing() -> Iterator[None]:
+    """The theory calls a model in ways that training does not, and a failure there must not stop training."""
+    try:
+        yield
+    except NoTheory:
+        raise
+    except Exception as error:
+        raise NoTheory(f"probing the model raised {error!r:.150}") from error
+
+
 @dataclass(frozen=True)
 class Sampling:
     """Batches that arrive with probability `p`. Their rows are independent, or else follow `chain`.
@@ -23,6 +36,7 @@ class Sampling:
     batch_size: float = 1
     p: float = 1.0
     chain: Chain | None = None
+    starts_stationary: bool = True
 
     @property
     def row_factor(self) -> float:

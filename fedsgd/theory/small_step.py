@@ -4,11 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import sparse
-from scipy.sparse.linalg import splu
 
 from fedsgd import checks
-from fedsgd.chains import Chain
+from fedsgd.chains.finite import as_chain
+from fedsgd.chains.hitting import future_sums
 from fedsgd.errors import SettingError
 
 
@@ -34,25 +33,12 @@ def small_step_steady_state(lr: float, hessian: ArrayLike, noise: ArrayLike) -> 
     return SteadyState(float(msd), float(lr / 4 * np.trace(covariance)))
 
 
-def future_sums(chain: Chain, centred: np.ndarray) -> np.ndarray:
-    """Row j is Σ_{n≥0} E[f(ξ_n) | ξ_0 = j], for a function f of the state, in rows, whose mean is 0.
-
-    This is Z·f, with Z the fundamental matrix. Z is dense, so (I − P)x = f is solved instead.
-    """
-    others = np.delete(np.arange(chain.states), chain.stationary.argmax())
-    sums = np.zeros_like(centred)
-    if len(others):
-        balance = sparse.eye_array(len(others)) - chain.matrix[others][:, others]
-        sums[others] = splu(sparse.csc_array(balance)).solve(centred[others])
-    return sums - chain.stationary @ sums
-
-
 def long_run_covariance(transition: Any, values: ArrayLike) -> np.ndarray:
     """Σ Cov(f(ξ_0), f(ξ_n)) over all lags n, for the stationary chain ξ. Row j of `values` is f(j).
 
     With the gradients at w° as `values`, this is the `noise` of Markov data.
     """
-    chain = transition if isinstance(transition, Chain) else Chain(transition)
+    chain = as_chain(transition)
     rows = checks.numbers("values", values)
     if rows.shape[:1] != (chain.states,):
         raise SettingError(f"values must have a row for each of the {chain.states} states, not {rows.shape}")

@@ -10,6 +10,7 @@ from fedsgd.theory import LMS, Constants, NoTheory, Plan, SteadyState
 from fedsgd.theory.outlook import WORK, Outlook
 from fedsgd.theory.planning import predicted_plan
 from fedsgd.theory.problem import Model
+from fedsgd.theory.scheme import probing
 from fedsgd.training import assumptions
 from fedsgd.training.recipe import Recipe
 from fedsgd.training.setup import Setup
@@ -124,7 +125,8 @@ class Analysis:
 
 def _attempt(analysis: Analysis, missing: str, work_out: Callable[[], T]) -> T | None:
     try:
-        return work_out()
+        with probing():
+            return work_out()
     except NoTheory as reason:
         if not any(str(reason) in note for note in analysis.notes):
             analysis.notes.append(f"There is no {missing}, because {reason}.")
@@ -148,8 +150,8 @@ def _add_predictions(analysis: Analysis, outlook: Outlook, target: float) -> Non
     if isinstance(predictor, LMS):
         analysis.stability_limit = predictor.stability_limit
     else:
-        analysis.curvatures, analysis.optimum_noise = outlook.curvature_range(), predictor.noise_variance
-        analysis.small_step_limit = predictor.step_limit if predictor.is_noisy else None
+        analysis.curvatures, analysis.optimum_noise = outlook.curvature_range(), predictor.noise_trace
+        analysis.small_step_limit = predictor.largest_lr if predictor.is_noisy else None
     if lr := analysis.lr:
         analysis.steady = _attempt(analysis, "prediction at this lr", lambda: outlook.steady_state(lr))
     analysis.predicted = _attempt(

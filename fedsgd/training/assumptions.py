@@ -28,7 +28,7 @@ def sampling(sampler: Sampler, problem: Problem) -> Sampling:
     if type(sampler) is FullBatch:
         return Sampling(math.inf)
     if type(sampler) is Markov:
-        return Sampling(sampler.batch_size, chain=sampler.chain)
+        return Sampling(sampler.batch_size, chain=sampler.chain, starts_stationary=sampler.initial is None)
     if type(sampler) is Bernoulli:
         return replace(sampling(sampler.inner, problem), p=sampler.p)
     raise _uncovered(sampler)

@@ -61,6 +61,12 @@ def _standard(name: str, setup: Setup) -> CurveMetric | None:
     return MeanRisk(risk) if name == "risk" else MeanLoss(risk)
 
 
+def metric_names(asked: Metrics | str | None) -> list[str]:
+    """Those that a setting may give."""
+    entries = STANDARD if asked is None else asked.split(",") if isinstance(asked, str) else asked
+    return [entry if isinstance(entry, str) else entry[0] for entry in entries]
+
+
 def choose_metrics(setup: Setup) -> dict[str, CurveMetric]:
     """By default, all standard metrics that apply. The optimum is solved for only if one needs it."""
     asked: Metrics | None = setup.recipe.metrics

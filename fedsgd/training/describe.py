@@ -41,8 +41,17 @@ def _class_name(kind: str, cls: Any) -> str:
 def _state(part: Any) -> dict[str, Any]:
     """The plain attributes of an object and, if it is a module, its tensors."""
     state = {name: kept for name, value in vars(part).items() if (kept := plain(value)) != UNRECORDED}
+    state |= {
+        name: getattr(value, "__code__", value.__name__)
+        for name, value in vars(part).items()
+        if inspect.isroutine(value)
+    }
     if isinstance(part, torch.nn.Module):
         tensors = [*part.parameters(), *part.buffers()]
+        state["layers"] = [
+            repr(part),
+            *(len(x._forward_hooks | x._forward_pre_hooks) for x in part.modules()),
+        ]
         state["tensors"] = [(x.dtype, x.requires_grad, x.tolist()) for x in tensors]
     return state
 
@@ -54,7 +63,10 @@ def is_rebuilt(part: Any, arguments: dict[str, Any]) -> bool:
             twin = type(part)(**arguments)
     except Exception:  # The arguments were a guess, so any error only means that it was wrong.
         return False
-    state = _state(part)
+    state, is_module = _state(part), isinstance(part, torch.nn.Module)
+    # Training leaves attributes on the other parts, but none in place of what their class has.
+    if any(is_module or hasattr(type(part), name) for name in vars(part).keys() - vars(twin).keys()):
+        return False
     return all(state.get(name) == value for name, value in _state(twin).items() if name != "trainer")
 
 

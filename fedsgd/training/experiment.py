@@ -93,7 +93,7 @@ class Experiment(LightningModule):
     def on_train_start(self) -> None:
         self._started = time.perf_counter() - self.simulation.seconds["train"]
         for logger in self.loggers:
-            board.lay_out(logger, self.simulation.curves.metrics, self.simulation.forecast.lines.columns)
+            board.lay_out(logger, self.simulation.forecast.lines.columns)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
         self.trainer.should_stop |= self.simulation.is_done

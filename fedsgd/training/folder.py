@@ -19,6 +19,7 @@ _OURS = (
     "curves.csv",
     "curves.png",
     "curves.pdf",
+    "curves.svg",
     "theory.csv",
     "model.pt",
     "summary.json",

@@ -10,6 +10,7 @@ import pandas as pd
 
 from fedsgd.theory import LMS, NoTheory
 from fedsgd.theory.outlook import Outlook
+from fedsgd.theory.scheme import probing
 from fedsgd.training import assumptions
 from fedsgd.training.setup import Setup
 
@@ -39,6 +40,7 @@ class Forecast:
         self.lines = pd.DataFrame(index=pd.Index(self._steps, name="step"))
         self.summary: dict[str, Any] = {}
         self._reasons: dict[str, str] = {}
+        self._remarks: list[str] = []
         if metrics:
             with self._noting("theory"):
                 lr = assumptions.constant_lr(setup.recipe, setup.rule)
@@ -50,11 +52,13 @@ class Forecast:
                 if self.summary:
                     self._hide_rounding(outlook, lr)
         self.notes = [f"No {what} is drawn, because {reason}." for what, reason in self._reasons.items()]
+        self.notes += self._remarks
 
     @contextmanager
     def _noting(self, what: str) -> Iterator[None]:
         try:
-            yield
+            with probing():
+                yield
         except NoTheory as reason:
             if self._reasons.get("prediction") == str(reason):
                 self._reasons, what = {}, "theory"
@@ -70,6 +74,8 @@ class Forecast:
         if isinstance(predictor, LMS):
             self.summary["stability_limit"] = predictor.stability_limit
         steady = outlook.steady_state(lr)._asdict()
+        if not isinstance(predictor, LMS) and predictor.is_sampled:
+            self._remarks.append("The prediction is worked out on a sample of the rows.")
         self.summary |= {"kind": predictor.kind} | {f"steady_{name}": value for name, value in steady.items()}
         with self._noting("predicted transient"):
             return self._add(predictor.kind, outlook.curve(lr, self._steps))
@@ -89,6 +95,8 @@ class Forecast:
             for column in lines_of(metric, self.lines.columns).values():
                 self.lines[column] = self.lines[column].where(self.lines[column] > least)
         self.lines = self.lines.dropna(axis="columns", how="all")
+        if self.lines.columns.empty and not self._reasons:
+            raise NoTheory("its errors are below the arithmetic's precision")
 
     def at(self, step: int) -> dict[str, float]:
         """The lines' values at a logged step, by their tags for TensorBoard."""

@@ -103,6 +103,22 @@ class Result:
     def metrics(self) -> list[str]:
         return list(self.curves.columns[1::2])
 
+    @property
+    def has_blown_up(self) -> bool:
+        """Whether the error ended a hundred times above its start, and above the problem's own scale."""
+        first, final, least = (
+            self.curves.iloc[0],
+            self.curves.iloc[-1],
+            self.summary.get("optimum", {}).get("risk", 0),
+        )
+        scales = {
+            "risk": 0,
+            "excess_risk": least,
+            "msd": 0 if self.optimum is None else self.optimum.square().sum().item(),
+        }
+        name = next((name for name in scales if name in self.metrics), None)
+        return bool(name and final[name] > 100 * max(abs(first[name]), abs(scales[name])) > 0)
+
     def table(self) -> pd.DataFrame:
         """`costs`, `curves` and `theory` side by side."""
         return self.costs.merge(self.curves, on="step").merge(self.theory, on="step", how="left")

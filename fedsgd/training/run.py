@@ -15,6 +15,7 @@ from fedsgd import checks
 from fedsgd.data import AgentData
 from fedsgd.plot_settings import PlotSettings
 from fedsgd.theory.problem import Model
+from fedsgd.training import board
 from fedsgd.training.costs import COSTS, costs, require_counted
 from fedsgd.training.describe import describe, plain
 from fedsgd.training.experiment import Experiment
@@ -100,11 +101,9 @@ class Training:
         self._say(result.summary["notes"][len(notes) :])
         return result
 
-    def log_hparams(self, settings: dict[str, Any], final: dict[str, float]) -> None:
-        """A row for TensorBoard's HParams tab."""
+    def log_hparams(self, settings: dict[str, Any]) -> None:
         if self._logger:
-            self._logger.log_hyperparams(settings, {f"final/{name}": value for name, value in final.items()})
-            self._logger.finalize("success")
+            board.log_hparams(self._logger, settings)
 
 
 def train(

@@ -16,15 +16,16 @@ class Problems:
     """Keeps the latest problem, so that the cells of a study read and solve it once."""
 
     def __init__(self) -> None:
-        self._latest: tuple[tuple[object, ...], tuple[object, ...], Problem] | None = None
+        self._key: tuple[object, ...] = ()
+        self._held: tuple[object, ...] = ()  # So that no other object takes an id of the key.
+        self._problem: Problem | None = None
 
     def of(self, recipe: Recipe, data: AgentData) -> Problem:
-        agents, law = recipe.cooperation.named_agents(), recipe.sampler.row_law()
-        objects = recipe.model, recipe.loss, data
-        key = *map(id, objects), agents, recipe.dtype, recipe.seed, None if law is None else law.tolist()
-        if self._latest is None or self._latest[0] != key:
-            self._latest = None
-            problem = Problem(
+        objects, agents = (recipe.model, recipe.loss, data), recipe.cooperation.named_agents()
+        key = *map(id, objects), agents, recipe.dtype, recipe.seed
+        if self._problem is None or key != self._key or not self._problem.suits(recipe.sampler):
+            self._key, self._held, self._problem = key, objects, None
+            self._problem = Problem(
                 recipe.model,
                 data,
                 loss=recipe.loss,
@@ -33,8 +34,7 @@ class Problems:
                 dtype=recipe.dtype and getattr(torch, recipe.dtype),
                 seed=recipe.seed,
             )
-            self._latest = key, objects, problem  # Holding the objects keeps their ids from being reused.
-        return self._latest[2].for_training(recipe.sampler)
+        return self._problem.for_training()
 
 
 class Setup:

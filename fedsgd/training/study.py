@@ -1,6 +1,5 @@
 """Many trainings that differ in a few settings, run and reported together."""
 
-import math
 import re
 import sys
 from collections.abc import Iterable, Mapping
@@ -17,6 +16,7 @@ from fedsgd.errors import DivergenceError, SettingError
 from fedsgd.parts import UNRECORDED
 from fedsgd.plot_settings import PlotSettings
 from fedsgd.training.costs import COSTS
+from fedsgd.training.curves import metric_names
 from fedsgd.training.experiment import Experiment
 from fedsgd.training.folder import RunFolder
 from fedsgd.training.forecast import PREDICTED, lines_of
@@ -35,22 +35,22 @@ class Cell:
     labels: dict[str, Any]
     arguments: dict[str, Any]
     config: dict[str, Any] | None = None
-    status: Literal["pending", "finished", "diverged", "refused"] = "pending"
+    status: Literal["pending", "finished", "diverged", "refused", "interrupted"] = "pending"
     result: Result | None = None
     error: str = ""
     folder: str | None = None
 
-    def described(self, keys: Iterable[str], *, brief: bool = False) -> str:
-        """A part's or a group's name speaks for itself. Other values need their key, or its last word."""
-        words = []
-        for key in (key for key in keys if key in self.labels):
-            label, shown = self.labels[key], key.rpartition(".")[2] if brief else key
-            words.append(label if isinstance(label, str) and "." not in key else f"{shown}={label}")
-        return ", ".join(words)
-
     @property
     def name(self) -> str:
-        return self.described(self.labels)
+        return _joined(self.labels)
+
+
+def _joined(labels: dict[str, Any]) -> str:
+    """A part's or a group's name speaks for itself, and other values need their key."""
+    return ", ".join(
+        label if isinstance(label, str) and "." not in key and label != "null" else f"{key}={label}"
+        for key, label in labels.items()
+    )
 
 
 @dataclass(repr=False)
@@ -73,6 +73,21 @@ class Study:
     def results(self) -> dict[str, Result]:
         """By the name of the cell."""
         return {cell.name: cell.result for cell in self.cells if cell.result}
+
+    def label(self, cell: Cell, keys: Iterable[str]) -> str:
+        """The cell's values of these keys, as briefly as still tells them apart."""
+        endings, words = [key.rpartition(".")[2] for key in self.keys], []
+        for key in (key for key in keys if key in cell.labels):
+            values = {other.labels[key] for other in self.cells if key in other.labels}
+            briefs = {
+                x: f"{x:.4g}" if isinstance(x, float) else Path(x).name if key.endswith("path") else x
+                for x in values
+            }
+            value = briefs[cell.labels[key]] if len(set(briefs.values())) == len(values) else cell.labels[key]
+            text = _joined({key: cell.labels[key]}).removesuffix(str(cell.labels[key])) + str(value)
+            ending = key.rpartition(".")[2]
+            words.append(text.removeprefix(key.removesuffix(ending)) if endings.count(ending) == 1 else text)
+        return ", ".join(words)
 
     def _headed(self, cell: Cell, table: pd.DataFrame) -> pd.DataFrame:
         heading = {
@@ -114,9 +129,9 @@ class Study:
 
     def plot(self, path: str | Path | None = None, **settings: Any) -> "Figure":
         """All cells in one figure, with the theory's lines. It takes the arguments of `PlotSettings`."""
-        from fedsgd.training import plot  # Matplotlib is slow to import.
+        from fedsgd.training import comparison, plot  # Matplotlib is slow to import.
 
-        return plot.saved(plot.of_study(self, checks.filled(PlotSettings, settings, "plot.")), path)
+        return plot.saved(comparison.of_study(self, checks.filled(PlotSettings, settings, "plot.")), path)
 
     def __repr__(self) -> str:
         final = self.final.dropna(axis="columns", how="all")
@@ -139,7 +154,7 @@ def _stacked(tables: list[pd.DataFrame]) -> pd.DataFrame:
 
 
 def _run_cell(
-    cell: Cell, experiment: Experiment, out: Path | None, problems: Problems, keys: list[str], **options: Any
+    cell: Cell, experiment: Experiment, out: Path | None, problems: Problems, **options: Any
 ) -> None:
     try:
         training = Training(
@@ -151,17 +166,23 @@ def _run_cell(
     cell.folder = out.name if out else None
     try:
         cell.status, cell.result = "finished", training.run()
+        if cell.result.has_blown_up:
+            cell.status, cell.error = "diverged", "It counts as diverged: its error grew over a hundredfold."
     except DivergenceError as error:
         cell.status, cell.error, cell.result = "diverged", str(error), experiment.result()
-    # TensorBoard takes its columns from one run, so each run names them all.
-    final = (
-        cell.result.summary["final"]
-        if cell.status == "finished"
-        else dict.fromkeys(cell.result.metrics, math.nan)
-    )
-    training.log_hparams(
-        {key: cell.labels.get(key, math.nan) for key in keys} | {"status": cell.status}, final
-    )
+    except (KeyboardInterrupt, SystemExit):
+        cell.status, cell.result = "interrupted", experiment.result()
+        raise
+    finally:
+        training.log_hparams(cell.labels | {"status": cell.status})
+
+
+def _folder_name(number: str, label: str) -> str:
+    """Whole words only, since a number that is cut short would mislead."""
+    words = [number, *(re.sub(r"[^\w.=+-]+", "_", word) for word in label.split(", "))]
+    while len("_".join(words).encode()) > 120:
+        words.pop()
+    return "_".join(words)
 
 
 def run_study(
@@ -176,10 +197,9 @@ def run_study(
     study, problems = Study(cells), Problems()
     figure = checks.filled(PlotSettings, dict(plot or {}), "plot.")
     checks.choice("plot.x", figure.x, ("step", *COSTS, *study.numeric_keys))
-    # A cell's own figure has no other cells to put on the axis.
-    own_figure = {**(plot or {}), "format": "png", "title": None} | (
-        {"x": "step"} if figure.x in study.keys else {}
-    )
+    figure.chosen({name for cell in cells for name in metric_names(cell.arguments.get("metrics"))})
+    # What suits the comparison may not suit each cell, whose own figure shows all that it has.
+    own_figure = {name: value for name, value in (plot or {}).items() if name in ("y", "log_x", "theory")}
     pending = [
         Experiment(**{key: value for key, value in cell.arguments.items() if key != "data"}) for cell in cells
     ]
@@ -190,14 +210,15 @@ def run_study(
         for number, cell in enumerate(cells, start=1):
             if verbose:
                 print(f"[{number}/{len(cells)}] {cell.name}", flush=True)
-            name = f"{number:0{len(str(len(cells)))}}_" + re.sub(r"[^\w.=+-]+", "_", cell.name)[:50]
+            name = _folder_name(f"{number:0{len(str(len(cells)))}}", study.label(cell, study.keys))
             prefix = "  " if verbose else f"{cell.name}: "
             options = {"plot": own_figure, "progress": verbose, "note_prefix": prefix}
-            _run_cell(
-                cell, pending.pop(0), folder.path / name if folder else None, problems, study.keys, **options
-            )
+            _run_cell(cell, pending.pop(0), folder.path / name if folder else None, problems, **options)
             if cell.error:
                 print(f"{prefix}{'Refused: ' * (cell.status == 'refused')}{cell.error}", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        kept = f" The study so far is in {folder.path}." if folder and study.results else ""
+        raise KeyboardInterrupt(f"{str(interrupt) or 'Interrupted.'}{kept}") from None
     finally:
         if folder and study.results:
             folder.write_study(study.curves, study.summary)

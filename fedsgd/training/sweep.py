@@ -96,6 +96,10 @@ def sweep(
         plot: Arguments of `PlotSettings`, for the figure in `out`.
         settings: What the cells share, as for `train`.
     """
+    if dotted := [name for name in settings if "." in name]:
+        raise SettingError(
+            f"There is no setting {dotted[0]!r}; give it to the part itself, or put it in the sweep"
+        )
     defaults = {
         entry.name: entry.default if entry.default_factory is MISSING else entry.default_factory()
         for entry in fields(Recipe)
