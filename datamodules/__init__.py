@@ -1,6 +1,22 @@
 """The built-in datamodules. Import them from `fedsgd.datamodules`."""
 
+from .preferences import Comparisons, Preferences
+from .processes import Autoregression, Process, SystemIdentification
 from .rows import Arrays, BreastCancer, LibSVM
-from .synthetic import SyntheticClasses, SyntheticLinear
+from .series import TimeSeries
+from .synthetic import SyntheticClasses, SyntheticLinear, SyntheticSigns
 
-__all__ = ["Arrays", "BreastCancer", "LibSVM", "SyntheticClasses", "SyntheticLinear"]
+__all__ = [
+    "Arrays",
+    "Autoregression",
+    "BreastCancer",
+    "Comparisons",
+    "LibSVM",
+    "Preferences",
+    "Process",
+    "SyntheticClasses",
+    "SyntheticLinear",
+    "SyntheticSigns",
+    "SystemIdentification",
+    "TimeSeries",
+]

@@ -100,5 +100,5 @@ class BreastCancer(RowData):
 
     def create(self, agents: int | None, seed: int) -> Rows:
         rows = super().create(agents, seed)
-        mean, deviation = rows.features.mean(0), rows.features.std(0, correction=0)
-        return rows.converted(lambda features, targets: ((features - mean) / deviation, targets))
+        scale = rows.standardiser()
+        return rows.converted(lambda features, targets: (scale(features), targets))

@@ -156,3 +156,30 @@ class SyntheticClasses(_Synthetic):
             len(means), common.shape[1] + 1, transform, self.classes, alike=not self.heterogeneity
         )
         return self._finite_if_asked(stream, seed)
+
+
+class SyntheticSigns(AgentData):
+    """A benchmark for `LinearSVM`: features uniform on ±1, and labels sign(hᵀw°) of which some are flipped.
+
+    Args:
+        features: How many. The direction of w° is uniform on a sphere of the ℓ₁ norm.
+        rows: Each agent's number of rows.
+        flip: The probability that a label is wrong.
+    """
+
+    def __init__(self, features: int = 500, rows: int = 50, flip: float = 0.05, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.features, self.rows = checks.count("data.features", features), checks.count("data.rows", rows)
+        self.flip = checks.fraction("data.flip", flip) if flip else 0.0
+
+    def create(self, agents: int | None, seed: int) -> Source:
+        random, rows = setup_generator(seed, "rows"), (agents or 1) * self.rows
+        checks.fits_in_memory("The synthetic rows", 24 * rows * self.features, "Lower data.rows.")
+        truth, features = (
+            random.laplace(size=self.features),
+            random.choice([-1.0, 1.0], (rows, self.features)),
+        )
+        labels = np.where((features @ truth > 0) != (random.random(rows) < self.flip), 1, -1)
+        return Rows(
+            torch.from_numpy(features), torch.from_numpy(labels), torch.full((agents or 1,), self.rows)
+        )

@@ -12,4 +12,4 @@ sweep:
     lr ∝ 1/√T: {optimizer.lr: null}  # The default step size.
     lr = 0.02: {optimizer.lr: 0.02}
   steps: [1e3, 1e4, 1e5, 1e6]
-plot: {x: steps, log_x: true, y: log, theory: predictions}
+plot: {x: steps, slope: 0.5, theory: predictions}

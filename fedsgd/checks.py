@@ -38,10 +38,12 @@ def fraction(name: str, value: float) -> float:
     return float(value)
 
 
-def count(name: str, value: float, least: int = 1) -> int:
+def count(name: str, value: float, least: int = 1, most: float = math.inf) -> int:
     """A whole number, which may be written as a float such as 1e6."""
     if _finite(name, value) < least or value != int(value):
         raise SettingError(f"{name} must be a whole number of at least {least}, got {value!r}")
+    if value > most:
+        raise SettingError(f"{name} must be at most {most:,}, got {value!r}")
     if value >= 2**63:
         raise SettingError(f"{name} must be below 2**63, got {value!r}")
     return int(value)

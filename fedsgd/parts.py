@@ -1,6 +1,7 @@
 """The kinds of part, where their built-in classes live, and what each class takes."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 # Short names are looked up in these modules, in order.
@@ -45,3 +46,12 @@ def is_current(part: Any, name: str, after: tuple[str, ...]) -> bool:
         if any(method in vars(owner) for method in after):
             break
     return False
+
+
+def wants(function: Callable[..., Any], name: str) -> bool:
+    return name in inspect.signature(function).parameters
+
+
+def called_with(function: Callable[..., Any], *arguments: Any, **offered: Any) -> Any:
+    """The function's value, given those of the offered arguments that it names."""
+    return function(*arguments, **{name: value for name, value in offered.items() if wants(function, name)})

@@ -12,12 +12,14 @@ from fedsgd.errors import SettingError
 class PlotSettings:
     """
     Args:
-        x: step, samples (used) or scalars (sent). In a study, a swept number plots the final values.
+        x: step, samples (used) or scalars (sent). In a study, a swept number or spectral_gap plots
+            the final values.
         y: auto takes log for msd and excess_risk, and linear for the rest. db is 10·log₁₀.
         log_x: Whether the horizontal axis is logarithmic.
         metrics: Those to draw. By default all for a run, and the errors for a study.
         theory: Which of its lines to draw.
         format: The folder gets the figure in this form, as well as curves.png.
+        slope: Draws a guide of this slope on log-log axes, and gives each curve's fitted one in the legend.
         size: The width and the height, in inches.
         title: In place of the parts' names. An empty one leaves the heading out, as for a paper.
     """
@@ -28,6 +30,7 @@ class PlotSettings:
     metrics: Any = None
     theory: Literal["all", "predictions", "bounds", "none"] = "all"
     format: Literal["png", "pdf", "svg"] = "png"
+    slope: float | None = None
     size: list[float] | None = None
     title: str | None = None
 
@@ -35,6 +38,8 @@ class PlotSettings:
         checks.choice("plot.y", self.y, ("auto", "linear", "log", "db"))
         checks.choice("plot.theory", self.theory, ("all", "predictions", "bounds", "none"))
         checks.choice("plot.format", self.format, ("png", "pdf", "svg"))
+        if self.slope is not None:
+            self.log_x, self.y = True, "log"
         if self.size is not None and len([checks.positive("plot.size", side) for side in self.size]) != 2:
             raise SettingError(f"plot.size must be [width, height], got {self.size!r}")
         if isinstance(self.metrics, str):

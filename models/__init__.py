@@ -8,12 +8,14 @@ from .linear import (
     RobustRegression,
     SoftmaxRegression,
 )
+from .ranking import Ranking
 
 __all__ = [
     "LinearModel",
     "LinearRegression",
     "LinearSVM",
     "LogisticRegression",
+    "Ranking",
     "RobustRegression",
     "SoftmaxRegression",
 ]

@@ -26,3 +26,10 @@ def libsvm():
     if not (SHARED_DATA / "libsvm").is_dir():
         pytest.skip("the real data sets are not beside this checkout")
     return SHARED_DATA / "libsvm"
+
+
+@pytest.fixture
+def shared():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("the real data sets are not beside this checkout")
+    return SHARED_DATA

@@ -128,7 +128,7 @@ def test_transition_files_as_people_save_them(tmp_path, text):
 
 def test_a_transition_matrix_from_numpys_format(tmp_path):
     np.save(tmp_path / "chain.npy", CHAIN)
-    np.testing.assert_allclose(Markov(tmp_path / "chain.npy").chain.matrix.toarray(), CHAIN)
+    np.testing.assert_allclose(Markov(tmp_path / "chain.npy").chains[0].matrix.toarray(), CHAIN)
 
 
 @pytest.mark.parametrize(

@@ -55,12 +55,14 @@ class Mixing:
     @classmethod
     def slowest(cls, streams: "list[Mixing]") -> "Mixing":
         """What holds for each of these."""
+        if len(streams) == 1:
+            return streams[0]
         distances = np.unique(np.concatenate([_DISTANCES[:1], *(one.distances for one in streams[:8])]))
         times = np.max([[one.time(distance) for distance in distances] for one in streams], axis=0)
         return cls(times, distances, all(one.is_uniform for one in streams))
 
     def time(self, distance: float = 0.25) -> float:
-        return float(self.times[self.distances <= distance].min(initial=math.inf))
+        return float(min(self.times[self.distances <= distance], default=math.inf))
 
     def in_batches(self, size: int) -> "Mixing":
         """Counted in batches of consecutive samples."""

@@ -23,7 +23,17 @@ from fedsgd.settings import RunSettings
 
 NOTHING = (None, "null", "none", "None")
 _NOT_PARTS = frozenset(
-    {"Optimizer", "LRScheduler", "Sampler", "Cooperation", "NetworkMethod", "LinearModel", "Arrays"}
+    {
+        "Optimizer",
+        "LRScheduler",
+        "Sampler",
+        "Cooperation",
+        "NetworkMethod",
+        "LinearModel",
+        "Arrays",
+        "Process",
+        "Averaging",
+    }
 )
 
 
@@ -215,6 +225,8 @@ def build(settings: Settings, built: dict[str, Any] | None = None) -> tuple[dict
     run = _parse(
         RunSettings, "", {key: value for key, value in settings.items() if key.partition(".")[0] not in HOMES}
     )
+    if settings.get("sampler") is None and settings.get("data") not in NOTHING:
+        settings = settings | {"sampler": find_class("data", settings["data"]).default_sampler}  # type: ignore[attr-defined]
     named = [kind for kind in HOMES if settings.get(kind) not in NOTHING]
     for kind in HOMES:
         if kind not in named and (

@@ -15,11 +15,14 @@ analyze trains nothing. It prints the constants, the safe steps and the way to a
 
 Parts, each by short name or by import path (my_rules.SignMomentum):
   --model        LinearRegression LogisticRegression SoftmaxRegression LinearSVM RobustRegression
-  --data         SyntheticLinear SyntheticClasses LibSVM BreastCancer
-  --sampler      MiniBatch (default) FullBatch Sequential Bernoulli Markov MLMC
-  --optimizer    GradientDescent (default) ProjectedSubgradient, or any of torch's, such as Adam
+                 Ranking
+  --data         SyntheticLinear SyntheticClasses SyntheticSigns LibSVM BreastCancer TimeSeries
+                 Autoregression SystemIdentification Preferences Comparisons
+  --sampler      MiniBatch (default) FullBatch Sequential Bernoulli Markov Queue Sticky AgeChain MLMC
+  --optimizer    GradientDescent (default) ProjectedSubgradient MirrorDescent, or any of torch's
   --scheduler    any of torch's, such as CosineAnnealingLR
-  --cooperation  Centralized (default) Alone Federated SCAFFOLD TokenWalk DIGing LeastSquaresFusion
+  --cooperation  Centralized (default) Alone Federated SCAFFOLD TokenWalk MCSAG MLMCWalk
+                 DIGing LeastSquaresFusion
 
 Settings:
   --steps 1000   steps of each run: rounds for Federated, hops for TokenWalk

@@ -163,6 +163,8 @@ def gather(arguments: list[str]) -> Settings:
     settings = dict(DEFAULT_PARTS if any(map(_names_data, layers)) else DEFAULT_PARTS | DEMONSTRATION)
     for layer in layers:
         settings = _overlay(settings, layer)
+    if not any("sampler" in layer for layer in layers):
+        del settings["sampler"]  # The data chooses.
     if unrecorded := [key for key, value in settings.items() if value == UNRECORDED]:
         raise SettingError(
             f"{unrecorded[0]} was given from Python in a form that the config could not record"

@@ -4,9 +4,11 @@ from fedsgd.cooperation.base import Alone, Centralized, Cooperation, Learner, Us
 from fedsgd.cooperation.federated import SCAFFOLD, Federated
 from fedsgd.cooperation.fusion import LeastSquaresFusion
 from fedsgd.cooperation.network import DIGing, NetworkMethod
+from fedsgd.cooperation.slow_walks import MCSAG, MLMCWalk
 from fedsgd.cooperation.token import TokenWalk
 
 __all__ = [
+    "MCSAG",
     "SCAFFOLD",
     "Alone",
     "Centralized",
@@ -15,6 +17,7 @@ __all__ = [
     "Federated",
     "Learner",
     "LeastSquaresFusion",
+    "MLMCWalk",
     "NetworkMethod",
     "TokenWalk",
     "Usage",

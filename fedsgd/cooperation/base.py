@@ -72,6 +72,10 @@ class Cooperation:
     def examine(self, problem: Problem) -> None:
         """Called after `prepare`, for a cooperation that needs more of the data than its gradients."""
 
+    def safe_lr(self, problem: Problem) -> float | None:
+        """The default step size, for a cooperation that has its own."""
+        return None
+
     def start(self, w: Tensor) -> Any:
         return None
 

@@ -29,7 +29,7 @@ class LeastSquaresFusion(Cooperation):
 
     def examine(self, problem: Problem) -> None:
         rows, name = problem.precise, type(self).__name__
-        if not isinstance(rows, Rows):
+        if problem.process or not isinstance(rows, Rows):
             raise SettingError(f"{name} needs a finite set of rows, but the data is endless; set data.rows")
         if problem.row_law is not None:
             raise SettingError(f"{name} counts all of an agent's rows equally, but the sampler weighs them")

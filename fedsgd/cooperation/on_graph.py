@@ -1,5 +1,6 @@
 """What the cooperations on a graph share."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from fedsgd import checks, graphs
+from fedsgd import checks, files, graphs
 from fedsgd.chains import second_singular_value
 from fedsgd.cooperation.base import Cooperation
 from fedsgd.samplers import Gradient
@@ -18,17 +19,22 @@ _SPECTRUM_UP_TO = 20_000  # Agents. With more, it could take longer than the tra
 class OnGraph(Cooperation):
     """
     Args:
-        graph: ring, path, star, grid or complete; from Python, also any connected networkx graph.
+        graph: A name such as ring, a file, or from Python any connected networkx graph.
         reweight: Scale agent k's gradient by p_k/π_k, where π_k is the weight that the graph gives
             it. Without this the method minimises Σ π_k·J_k, not the risk that is measured.
     """
 
     def __init__(self, graph: graphs.Graph = "ring", reweight: bool = True) -> None:
-        graphs.named_agents(graph)
-        self.graph, self.reweight = graph, checks.switch("cooperation.reweight", reweight)
+        self._network = graphs.resolved(graph)
+        is_file = isinstance(graph, str | Path) and not isinstance(self._network, str)
+        self.graph = files.existing("cooperation.graph", graph) if is_file else graph
+        self.reweight = checks.switch("cooperation.reweight", reweight)
 
     def named_agents(self) -> int | None:
-        return graphs.named_agents(self.graph)
+        return None if isinstance(self._network, str) else len(self._network)
+
+    def adjacency(self) -> sparse.csr_array:
+        return graphs.adjacency(self._network, self.agents)
 
     def matrix_and_law(self, links: sparse.csr_array) -> tuple[sparse.csr_array, np.ndarray]:
         """The row-stochastic matrix to use on this adjacency matrix, and its left eigenvector π."""
@@ -36,7 +42,7 @@ class OnGraph(Cooperation):
 
     def prepare(self, weights: Tensor) -> None:
         super().prepare(weights)
-        links = graphs.adjacency(self.graph, self.agents)
+        self.links = links = self.adjacency()
         self.edges = links.nnz // 2
         self.matrix, self.law = self.matrix_and_law(links)
         self.scales = (

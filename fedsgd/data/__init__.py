@@ -1,6 +1,7 @@
 """What training needs from data. The datamodules that users pick are in `fedsgd.datamodules`."""
 
-from fedsgd.data.module import AgentData, RowData
-from fedsgd.data.sources import Endless, Rows, Source
+from fedsgd.data.dependent import Dependent
+from fedsgd.data.module import AgentData, RowData, Source
+from fedsgd.data.sources import Endless, Rows
 
-__all__ = ["AgentData", "Endless", "RowData", "Rows", "Source"]
+__all__ = ["AgentData", "Dependent", "Endless", "RowData", "Rows", "Source"]

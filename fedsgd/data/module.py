@@ -12,10 +12,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from fedsgd import checks
-from fedsgd.data.sources import Batch, Endless, Rows, Source
+from fedsgd.data.dependent import Dependent
+from fedsgd.data.sources import Batch, Endless, Rows
 from fedsgd.engines.randomness import Draw, setup_generator
 from fedsgd.errors import SettingError
 
+Source = Rows | Endless | Dependent
 Weights = Literal["rows", "equal"] | Sequence[float]
 Partition = Literal["iid", "contiguous", "sorted"]
 
@@ -30,6 +32,9 @@ class AgentData(LightningDataModule):
         loader_batch_size: For the DataLoaders that other LightningModules get. fedsgd's own
             training takes its batches from the sampler.
     """
+
+    #: The name of the sampler to use where none is given.
+    default_sampler = "MiniBatch"
 
     def __init__(
         self,
@@ -73,7 +78,7 @@ class AgentData(LightningDataModule):
         if self.trainer and getattr(self.trainer.lightning_module, "draws_own_samples", False):
             return count()
         source = self.source()
-        if isinstance(source, Endless):
+        if not isinstance(source, Rows):
             return DataLoader(_FreshBatches(source, self.loader_batch_size, self.seed or 0), batch_size=None)
         order = torch.Generator().manual_seed(self.seed or 0)
         rows = TensorDataset(source.features, source.targets)
@@ -89,15 +94,30 @@ class AgentData(LightningDataModule):
 
 
 class _FreshBatches(IterableDataset[Batch]):
-    def __init__(self, source: Endless, batch_size: int, seed: int) -> None:
+    def __init__(self, source: Endless | Dependent, batch_size: int, seed: int) -> None:
         self.source, self.batch_size, self.seed = source, batch_size, seed
         self._counter = count()
+        self._states: dict[int, Any] = {}
 
     def __iter__(self) -> Iterator[Batch]:
         for number in self._counter:
             draw = Draw(self.seed).at("loader", number)
-            agents = draw.integers(self.source.agents, self.batch_size)
-            yield self.source.transform(agents, draw.normal((self.batch_size, self.source.normals)))
+            if isinstance(self.source, Endless):
+                agents = draw.integers(self.source.agents, self.batch_size)
+                yield self.source.transform(agents, draw.normal((self.batch_size, self.source.normals)))
+            else:
+                yield self._consecutive(self.source, number % self.source.agents, draw)
+
+    def _consecutive(self, source: Dependent, number: int, draw: Draw) -> Batch:
+        if source.follows_weights:
+            raise SettingError("A process that depends on the weights cannot feed a DataLoader")
+        agent, samples = torch.tensor(number), []
+        state = self._states[number] if number in self._states else source.start(agent, draw.at("start"))
+        for place in range(self.batch_size):
+            state, sample = source.advance(state, agent, torch.zeros(0), draw.at(place))
+            samples.append(sample)
+        self._states[number] = state
+        return torch.cat([features for features, _ in samples]), torch.cat([target for _, target in samples])
 
 
 class RowData(AgentData):
@@ -121,7 +141,14 @@ class RowData(AgentData):
         raise NotImplementedError(f"{type(self).__name__} must define read()")
 
     def create(self, agents: int | None, seed: int) -> Rows:
-        arrays = {name: value for name, value in self.read().items() if value is not None}
+        return self.dealt(self.read(), agents, seed)
+
+    def held_out(self, rows: int, count: int, seed: int) -> np.ndarray:
+        return setup_generator(seed, "test").permutation(rows)[:count]
+
+    def dealt(self, contents: dict[str, Any], agents: int | None, seed: int) -> Rows:
+        """What `read` gives, checked and shared out."""
+        arrays = {name: value for name, value in contents.items() if value is not None}
         features, targets, names = _checked(arrays)
         rows = len(targets[0])
         training = np.arange(rows)
@@ -129,10 +156,8 @@ class RowData(AgentData):
         if self.test_fraction:
             if test is not None:
                 raise SettingError("data.test_fraction cannot be combined with a separate test set")
-            held, training = np.split(
-                setup_generator(seed, "test").permutation(rows), [max(1, round(self.test_fraction * rows))]
-            )
-            test, training = (features[0][np.sort(held)], targets[0][np.sort(held)]), np.sort(training)
+            held = np.sort(self.held_out(rows, max(1, round(self.test_fraction * rows)), seed))
+            test, training = (features[0][held], targets[0][held]), np.setdiff1d(training, held)
             if not len(training):
                 raise SettingError(f"data.test_fraction leaves none of the {rows} rows to train on")
         if "agent_ids" in arrays:
@@ -140,7 +165,14 @@ class RowData(AgentData):
         else:
             owners = self._deal(targets[0][training].numpy(), agents or 1, seed)
         order = torch.from_numpy(training[np.argsort(owners, kind="stable")])
-        return Rows(features[0][order], targets[0][order], torch.from_numpy(np.bincount(owners)), test, names)
+        return Rows(
+            features[0][order],
+            targets[0][order],
+            torch.from_numpy(np.bincount(owners)),
+            test,
+            names,
+            notes=arrays.get("notes", []),
+        )
 
     def _deal(self, targets: np.ndarray, agents: int, seed: int) -> np.ndarray:
         """The agent of each row."""

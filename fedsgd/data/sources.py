@@ -1,13 +1,15 @@
-"""The two forms of data: rows that agents hold, and endless streams of fresh samples."""
+"""Two forms of data: rows that agents hold, and endless streams of fresh samples."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedsgd import checks
 from fedsgd.engines import Draw
+from fedsgd.objective import FlatModel
 
 Batch = tuple[Tensor, Tensor]
 Conversion = Callable[[Tensor, Tensor], Batch]
@@ -28,6 +30,12 @@ class Rows:
     sizes: Tensor
     test: Batch | None = None
     label_names: list[str] | None = None
+    #: What a model is told as its `features`, where that is not the size of a row.
+    width: int | None = None
+    #: What the run should say about how the data was read.
+    notes: list[str] = field(default_factory=list)
+    #: Entries for summary.json that put a model's weights in the data's own terms.
+    report: Callable[[FlatModel, Tensor], dict[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         self.agents = len(self.sizes)
@@ -45,6 +53,12 @@ class Rows:
 
     def labels(self) -> Tensor:
         return torch.cat([self.targets, *(self.test or ())[1:]]).unique()
+
+    def standardiser(self) -> Callable[[Tensor], Tensor]:
+        """A map that gives these rows' features mean 0 and variance 1. A constant one becomes 0."""
+        mean, deviation = self.features.mean(0), self.features.std(0, correction=0)
+        deviation = torch.where(deviation > 1e-14 * mean.abs(), deviation, torch.inf)
+        return lambda features: (features - mean) / deviation
 
     def converted(self, convert: Conversion) -> "Rows":
         features, targets = convert(self.features, self.targets)
@@ -127,6 +141,3 @@ class Endless:
             return torch.linalg.solve_triangular(root, z, upper=True, left=False)
 
         return self._for_all_agents(half, whitened)
-
-
-Source = Rows | Endless

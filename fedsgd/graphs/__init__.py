@@ -6,14 +6,15 @@ from fedsgd.graphs.matrices import (
     metropolis_weights,
     plain_walk,
 )
-from fedsgd.graphs.topology import Graph, adjacency, named_agents
+from fedsgd.graphs.topology import Graph, adjacency, links_of, resolved
 
 __all__ = [
     "Graph",
     "adjacency",
     "least_eigenvalue_bound",
+    "links_of",
     "metropolis_hastings",
     "metropolis_weights",
-    "named_agents",
     "plain_walk",
+    "resolved",
 ]

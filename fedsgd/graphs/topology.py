@@ -1,6 +1,7 @@
 """Graphs by name or from networkx, as adjacency matrices."""
 
 import math
+from pathlib import Path
 from typing import TypeAlias
 
 import networkx as nx
@@ -10,8 +11,9 @@ from scipy.sparse.csgraph import connected_components
 
 from fedsgd import checks
 from fedsgd.errors import SettingError
+from fedsgd.graphs.files import read_graph
 
-Graph: TypeAlias = str | nx.Graph
+Graph: TypeAlias = str | Path | nx.Graph
 
 
 def _grid(agents: int) -> nx.Graph:
@@ -30,24 +32,41 @@ def _complete(agents: int) -> nx.Graph:
     return nx.complete_graph(agents)
 
 
+def _expander(agents: int) -> nx.Graph:
+    """Two rings, one of them in a fixed random order. Its spectral gap stays wide as it grows."""
+    graph = nx.cycle_graph(agents)
+    nx.add_cycle(graph, np.random.default_rng(0).permutation(agents).tolist())
+    return graph
+
+
 NAMED = {
     "ring": nx.cycle_graph,
     "path": nx.path_graph,
     "star": lambda agents: nx.star_graph(agents - 1),
     "grid": _grid,
+    "double_ring": lambda agents: nx.circulant_graph(agents, [1, 2]),
+    "expander": _expander,
     "complete": _complete,
 }
 
 
-def named_agents(graph: Graph) -> int | None:
-    """How many agents the graph fixes. A name fits any number."""
-    if isinstance(graph, nx.Graph):
-        return len(graph)
-    checks.choice("cooperation.graph", str(graph), NAMED)
-    return None
+def resolved(graph: Graph) -> str | nx.Graph:
+    """A name, which fits any number of agents, or the graph itself."""
+    if isinstance(graph, nx.Graph) or (isinstance(graph, str) and graph in NAMED):
+        return graph
+    if not isinstance(graph, str | Path) or not Path(graph).expanduser().is_file():
+        raise SettingError(
+            f"cooperation.graph must be a file or one of {', '.join(NAMED)}; got {str(graph)[:200]!r}"
+        )
+    return read_graph("cooperation.graph", graph)
 
 
-def adjacency(graph: Graph, agents: int) -> sparse.csr_array:
+def links_of(matrix: sparse.csr_array) -> sparse.csr_array:
+    """Ones where the matrix has an entry off its diagonal."""
+    return sparse.csr_array((matrix - sparse.diags_array(matrix.diagonal())) != 0, dtype=np.float64)
+
+
+def adjacency(graph: str | nx.Graph, agents: int) -> sparse.csr_array:
     """Ones where two agents are neighbours. Self-loops, parallel edges and edge weights are ignored.
 
     Nodes 0 … K − 1 are the agents of those numbers. Any other nodes count in the graph's own order.
@@ -59,7 +78,7 @@ def adjacency(graph: Graph, agents: int) -> sparse.csr_array:
         raise SettingError(f"cooperation.graph has {len(network)} nodes, but the data has {agents} agents")
     nodes = list(range(agents)) if set(network) == set(range(agents)) else list(network)
     links = nx.to_scipy_sparse_array(network, nodelist=nodes, weight=None, dtype=np.float64)
-    links = sparse.csr_array((links - sparse.diags_array(links.diagonal())) != 0, dtype=np.float64)
+    links = links_of(links)
     pieces, labels = connected_components(links, directed=False)
     if pieces > 1:
         raise SettingError(

@@ -57,6 +57,16 @@ class Optimizer(torch.optim.Optimizer, metaclass=_WaitsForParameters):
             if group["lr"] is None:
                 raise SettingError(f"Outside fedsgd's training, {type(self).__name__} needs an lr")
             group["step"] += 1
+        self._note_iterate()
+        self._move_all()
+        return loss
+
+    def _note_iterate(self) -> None:
+        pass
+
+    def _move_all(self) -> None:
+        """One step of all parameters. A rule that treats them as one vector replaces this, not `update`."""
+        for group in self.param_groups:
             for param in group["params"]:
                 if param.grad is not None:
                     returned = self.update(param, param.grad, self.state[param], group)  # type: ignore[func-returns-value]
@@ -66,7 +76,6 @@ class Optimizer(torch.optim.Optimizer, metaclass=_WaitsForParameters):
                         )
         if constraint := self.constraint():
             constraint.project_([param for group in self.param_groups for param in group["params"]])
-        return loss
 
 
 class GradientDescent(Optimizer):

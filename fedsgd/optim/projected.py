@@ -1,4 +1,4 @@
-"""The projected subgradient method."""
+"""Averaging of the iterates, and the projected subgradient method."""
 
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from fedsgd import checks
-from fedsgd.errors import SettingError
 from fedsgd.optim.base import Optimizer
-from fedsgd.optim.constraints import Ball, Box, Constraint
+from fedsgd.optim.constraints import Constraint, domain_of
 
 # The step size at step t is lr / t**power.
 SCHEDULES = {"inverse_sqrt": 0.5, "inverse": 1.0, "constant": 0.0}
@@ -20,7 +19,29 @@ def running_mean(mean: Tensor, value: Tensor, count: float) -> Tensor:
     return mean + (value - mean) * (1 / count)
 
 
-class ProjectedSubgradient(Optimizer):
+class Averaging(Optimizer):
+    """A base for rules whose output, if `average`, is the mean of the points where gradients were taken."""
+
+    def __init__(
+        self, params: Iterable[Any] = (), lr: float | None = None, average: bool = True, **defaults: Any
+    ) -> None:
+        super().__init__(params, lr, average=checks.switch("optimizer.average", average), **defaults)
+
+    def _note_iterate(self) -> None:
+        for group in self.param_groups:
+            for param in group["params"] if group["average"] else ():
+                state = self.state[param]
+                state["average"] = running_mean(state.get("average", param), param, group["step"])
+
+    @torch.no_grad()
+    def averages(self) -> list[Tensor]:
+        """The averaged value of each parameter, for a hand-written loop."""
+        return [
+            self.state[p].get("average", p).clone() for group in self.param_groups for p in group["params"]
+        ]
+
+
+class ProjectedSubgradient(Averaging):
     """w ← Proj(w − μ_t·g), whose output is the average of the points w_1 … w_t where g was taken.
 
     Args:
@@ -30,6 +51,7 @@ class ProjectedSubgradient(Optimizer):
         box: Keep each weight within [low, high]. With neither, nothing is projected.
         schedule: μ_t is lr/√t, lr/t or lr.
         average: Whether training measures and returns the average rather than the last iterate.
+        domain: Another set of that radius, in place of the Euclidean ball.
     """
 
     def __init__(
@@ -40,25 +62,16 @@ class ProjectedSubgradient(Optimizer):
         box: tuple[float, float] | None = None,
         schedule: Literal["inverse_sqrt", "inverse", "constant"] = "inverse_sqrt",
         average: bool = True,
+        domain: Literal["ball", "l1_ball", "simplex"] | None = None,
     ) -> None:
-        if radius is not None and box is not None:
-            raise SettingError("Give optimizer.radius or optimizer.box, not both")
         checks.choice("optimizer.schedule", schedule, SCHEDULES)
-        super().__init__(params, lr, radius=radius, box=box, schedule=schedule, average=average)
+        super().__init__(
+            params, lr, radius=radius, box=box, schedule=schedule, average=average, domain=domain
+        )
         self.constraint()
 
     def constraint(self) -> Constraint | None:
-        radius, box = self.param_groups[0]["radius"], self.param_groups[0]["box"]
-        return Box(*box) if box is not None else Ball(radius) if radius is not None else None
+        return domain_of(*(self.param_groups[0].get(name) for name in ("domain", "radius", "box")))
 
     def update(self, param: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
-        if group["average"]:
-            state["average"] = running_mean(state.get("average", param), param, group["step"])
         param.sub_(grad, alpha=group["lr"] / group["step"] ** SCHEDULES[group["schedule"]])
-
-    @torch.no_grad()
-    def averages(self) -> list[Tensor]:
-        """The averaged value of each parameter, for a hand-written loop."""
-        return [
-            self.state[p].get("average", p).clone() for group in self.param_groups for p in group["params"]
-        ]

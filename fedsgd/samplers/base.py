@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from fedsgd import checks
+from fedsgd.chains import Mixing
 from fedsgd.engines import Draw, draw
 from fedsgd.engines.primitives import Machine, Memory, running_on
 from fedsgd.errors import SettingError
+from fedsgd.parts import called_with
 
 
 class Gradient(NamedTuple):
@@ -27,11 +29,13 @@ class Feed:
     """One agent's data at the present weights.
 
     `gradient(indices, draw)` is the mean gradient over those of its `rows`, or over all for None.
+    Where the data is a process, `skip(indices)` lets that many of its samples go by unused.
     """
 
     rows: Tensor
     gradient: Callable[[Tensor | None, Draw], Tensor]
     zero: Tensor
+    skip: Callable[[Tensor], None] | None = None
 
 
 class Sampler(torch.utils.data.Sampler[list[int]]):
@@ -39,6 +43,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
 
     Each agent of each run has its own state: tensors, nested in tuples or dicts, whose shapes stay
     the same. `rows` is the agent's number of rows, as a tensor. All randomness comes from `draw`.
+    `start` may also take `agent`.
     """
 
     #: Whether it can serve endless data, where row numbers mean nothing.
@@ -70,7 +75,14 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         return state, Gradient(feed.gradient(indices, draw))
 
     def row_law(self) -> Tensor | None:
-        """How often each of an agent's rows is drawn in the long run, or None if equally often."""
+        """How often each of an agent's rows is drawn in the long run, or None if equally often.
+
+        Where agents differ, it holds each one's law in turn.
+        """
+        return None
+
+    def mixing(self) -> Mixing | None:
+        """How soon a batch is nearly independent of the earlier ones, if that is known."""
         return None
 
     def samples_per_update(self, rows: int) -> float:
@@ -133,7 +145,7 @@ class _Position:
         feed = Feed(torch.tensor(self.rows), note, torch.zeros(()))
         with running_on(self.machine):
             if self.counter == 0:
-                self.state = sampler.start(feed.rows, first_draw(0))
+                self.state = called_with(sampler.start, feed.rows, first_draw(0), agent=torch.tensor(0))
             while not asked:
                 self.state, _ = sampler.estimate(self.state, feed, later_draw(0, self.counter))
                 self.counter += 1

@@ -1,6 +1,7 @@
 """Samplers that drop or weigh the batches of another one."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor
 from fedsgd import checks
 from fedsgd.engines import Draw, loop, when
 from fedsgd.errors import SettingError
-from fedsgd.parts import is_current
+from fedsgd.parts import called_with, is_current
 from fedsgd.samplers.base import Feed, Gradient, Sampler
 from fedsgd.samplers.plain import MiniBatch
+
+MAX_LEVELS = 40
 
 
 class _Stacked(Sampler):
@@ -30,8 +33,8 @@ class _Stacked(Sampler):
     def row_law(self) -> Tensor | None:
         return self.inner.row_law()
 
-    def start(self, rows: Tensor, draw: Draw) -> Any:
-        return self.inner.start(rows, draw)
+    def start(self, rows: Tensor, draw: Draw, agent: Tensor | int = 0) -> Any:
+        return called_with(self.inner.start, rows, draw, agent=agent)
 
 
 class Bernoulli(_Stacked):
@@ -63,10 +66,29 @@ class Bernoulli(_Stacked):
         state, indices = self.inner.advance(state, feed.rows, draw)
         arrived = draw.at("arrival").bernoulli(self.p)
         value = when(arrived, lambda _: feed.gradient(indices, draw) * (1 / self.p), feed.zero)
+        if (skip := feed.skip) and indices is not None:
+            when(~arrived, lambda _: skip(indices), None)
         return state, Gradient(value, arrived)
 
     def samples_per_update(self, rows: int) -> float:
         return self.p * self._inner_samples(rows)
+
+
+def multilevel(
+    levels: int, draw: Draw, take: Callable[[Any, Tensor], tuple[Any, Tensor]], state: Any, zero: Tensor
+) -> tuple[Any, Tensor]:
+    """The next state and the MLMC estimate, where `take(state, place)` gives a stream's next gradient."""
+    # The lowest set bit of a random word is 2ʲ⁻¹ with probability 2⁻ʲ.
+    word = draw.words()
+    half = word & -word
+    half = torch.where((half > 0) & (half < 2**levels), half, 0)
+
+    def add(place: Tensor, carry: tuple[Any, Tensor]) -> tuple[Any, Tensor]:
+        # 2ʲ(g⁽ʲ⁾ − g⁽ʲ⁻¹⁾) is the second half's sum less the first's. g⁽⁰⁾ cancels the very first.
+        state, gradient = take(carry[0], place)
+        return state, carry[1] + torch.where(place >= half, 1, torch.where(place == 0, 0, -1)) * gradient
+
+    return loop((2 * half).clamp(min=1), add, (state, zero))
 
 
 class MLMC(_Stacked):
@@ -82,9 +104,7 @@ class MLMC(_Stacked):
     """
 
     def __init__(self, levels: int = 10, source: Sampler | None = None) -> None:
-        self.levels = checks.count("sampler.levels", levels)
-        if self.levels > 40:
-            raise SettingError(f"sampler.levels must be at most 40, got {levels}")
+        self.levels = checks.count("sampler.levels", levels, most=MAX_LEVELS)
         self._stack_on(source, MiniBatch())
         self.variance = (1 + self.levels) * self.inner.variance
         self.amplification = (1 + self.levels) * self.inner.amplification
@@ -93,18 +113,11 @@ class MLMC(_Stacked):
         raise SettingError("MLMC gives its rows different weights, which a DataLoader cannot pass on")
 
     def estimate(self, state: Any, feed: Feed, draw: Draw) -> tuple[Any, Gradient]:
-        # The lowest set bit of a random word is 2ʲ⁻¹ with probability 2⁻ʲ.
-        word = draw.at("level").words()
-        half = word & -word
-        half = torch.where((half > 0) & (half < 2**self.levels), half, 0)
+        def take(state: Any, place: Tensor) -> tuple[Any, Tensor]:
+            state, gradient = self.inner.estimate(state, feed, draw.at(place))
+            return state, gradient.value
 
-        def add(place: Tensor, carry: tuple[Any, Tensor]) -> tuple[Any, Tensor]:
-            # 2ʲ(g⁽ʲ⁾ − g⁽ʲ⁻¹⁾) is the second half's sum less the first's. g⁽⁰⁾ cancels the very first.
-            state, gradient = self.inner.estimate(carry[0], feed, draw.at(place))
-            weight = torch.where(place >= half, 1, torch.where(place == 0, 0, -1))
-            return state, carry[1] + weight * gradient.value
-
-        state, total = loop((2 * half).clamp(min=1), add, (state, feed.zero))
+        state, total = multilevel(self.levels, draw.at("level"), take, state, feed.zero)
         return state, Gradient(total)
 
     def samples_per_update(self, rows: int) -> float:

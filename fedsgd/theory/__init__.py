@@ -1,6 +1,7 @@
 """What can be known about a problem without training on it."""
 
 from fedsgd.theory.bounds import Constants, GradientNoise, Plan
+from fedsgd.theory.ergodic import ErgodicBound, absolute_error_risk
 from fedsgd.theory.fusion import LocalFit, Traffic, fuse, fusion_traffic, local_fit
 from fedsgd.theory.inference import TwoGaussians, linear_prediction, logistic_penalty, ridge_penalty
 from fedsgd.theory.lms import LMS
@@ -13,6 +14,7 @@ __all__ = [
     "LMS",
     "Constants",
     "CrossValidation",
+    "ErgodicBound",
     "Generalisation",
     "GradientNoise",
     "LocalFit",
@@ -22,6 +24,7 @@ __all__ = [
     "SteadyState",
     "Traffic",
     "TwoGaussians",
+    "absolute_error_risk",
     "cross_validate",
     "fuse",
     "fusion_traffic",

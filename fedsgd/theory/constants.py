@@ -31,15 +31,15 @@ def bend_range(risk: Risk) -> tuple[float, float]:
     least, greatest = seen.min().item(), seen.max().item()
     if least >= greatest * (1 - 1e-12) > 0:
         return greatest, greatest
-    stated = _stated(risk, "max_curvature")
-    if stated is None:
+    limit = stated(risk, "max_curvature")
+    if limit is None:
         raise NoTheory(f"{type(risk.model.module).__name__} states no max_curvature of its loss")
-    if least < -1e-12 or greatest > stated * (1 + 1e-12):
-        raise NoTheory(f"the loss's curvature is not between 0 and its stated max_curvature, {stated:g}")
-    return 0.0, stated
+    if least < -1e-12 or greatest > limit * (1 + 1e-12):
+        raise NoTheory(f"the loss's curvature is not between 0 and its stated max_curvature, {limit:g}")
+    return 0.0, limit
 
 
-def _stated(risk: Risk, name: str) -> float | None:
+def stated(risk: Risk, name: str) -> float | None:
     """A limit that the model states. One that it inherits from above a newer loss does not count."""
     model = risk.model
     holds = model.has_own_loss and is_current(model.module, name, after=("loss",))
@@ -57,7 +57,7 @@ def row_constants(risk: Risk, form: LinearForm, optimum: Tensor, *, rows_are_all
     if not nu:
         raise NoTheory("the risk is not strongly convex everywhere; a positive model.l2 makes it so")
     delta = l2 + greatest * variances[-1].item()
-    if least < greatest and (steepest := _stated(risk, "max_slope")) is not None:
+    if least < greatest and (steepest := stated(risk, "max_slope")) is not None:
         return Constants(nu, delta, GradientNoise(sigma2=steepest**2 * moment.trace().item()))
 
     unweighted = Risk(risk.model, risk.features, risk.targets)

@@ -1,6 +1,6 @@
 """Newton's method for a smooth convex function written in PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -82,6 +82,9 @@ class Newton:
     hessian: Callable[[Curvature], Tensor] | None
     definite: bool
     budget: int
+    #: Whether steps must leave the sum of the weights as it is.
+    keeps_sum: bool = False
+    in_ball: bool = False
 
     def solve(self, point: Curvature, right: Tensor, tolerance: float) -> Tensor:
         """An x with Hx = right. Directions in which H vanishes are left out."""
@@ -106,20 +109,32 @@ class Newton:
             )
         return x
 
+    def _trials(self, w: Tensor, step: Tensor) -> Iterator[tuple[float, Tensor]]:
+        for length in (0.5**halvings for halvings in range(60)):
+            yield length, (moved := w + length * step)
+            if self.in_ball and (square := w @ w + 2 * length * w @ step) > 0:
+                # A straight step along the ball's edge leaves it at once, so bend it to follow the edge.
+                yield length, moved * (square / (moved @ moved)).sqrt()
+
     def minimise(self, w: Tensor, accuracy: float) -> tuple[Tensor, Tensor]:
         """A point whose value is within about `accuracy` of the least, and the last step taken."""
         for _ in range(_MAX_STEPS):
             point = Curvature(self.function, w)
-            step = -self.solve(point, point.gradient, 1e-4)
-            gain = -(point.gradient @ step).item()
+            # Along a fixed sum, a common part of the gradient is idle, and would only cost precision.
+            gradient = point.gradient - (w @ point.gradient / w.sum() if self.keeps_sum else 0)
+            step = -self.solve(point, gradient, 1e-8 if self.keeps_sum else 1e-4)
+            if self.keeps_sum:
+                lift = self.solve(point, torch.ones_like(w), 1e-8)
+                step = step - lift * step.sum() / lift.sum()
+            gain = -(gradient @ step).item()
             # So small a gain is lost in the rounding of the value, so trust the quadratic model.
             slack = 1e-14 * abs(point.value)
-            length = 1.0
-            while not self.function(w + length * step).item() <= point.value - 0.1 * length * gain + slack:
-                length /= 2
-                if length < 1e-18:
-                    return w, torch.zeros_like(w)
-            w = w + length * step
+            for length, moved in self._trials(w, step):
+                if self.function(moved).item() <= point.value - 0.1 * length * gain + slack:
+                    break
+            else:
+                return w, torch.zeros_like(w)
+            w = moved
             if gain <= accuracy:
                 return w, step
         raise OutOfBudget

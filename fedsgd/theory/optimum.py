@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fedsgd.objective import Risk
-from fedsgd.optim import Ball, Constraint
+from fedsgd.optim import Ball, Constraint, Simplex
 from fedsgd.theory.forms import linear_form, probes
 from fedsgd.theory.newton import Curvature, Newton, OutOfBudget
 
@@ -72,14 +72,18 @@ class _Solver:
     def __init__(self, risk: Risk) -> None:
         self.risk, self.size = risk, risk.model.size
         self.kinked = has_pieces(risk)
+        # A small Newton step shows that the least is near only if it gains less than one barrier's share.
+        self._barriers = max(100, risk.rows if self.kinked else 0)
         self.start = torch.zeros(self.size, dtype=torch.float64)
         self.scale = max(abs(risk(self.start).item()), 1e-300)
         work = risk.rows * self.size**2 if self.size <= MATRIX_UP_TO else math.inf
         self.form = linear_form(risk) if work <= _MATRIX_WORK else None
         self.forms_matrix = self.form is not None or work * _AUTOGRAD_PENALTY <= _MATRIX_WORK
 
-    def _newton(self, constraint: Constraint | None = None, width: float = 0.0) -> Newton:
-        """For the risk with barriers of this width on its kinks and on the constraint."""
+    def _newton(
+        self, constraint: Constraint | None = None, width: float = 0.0, edge_width: float = 0.0
+    ) -> Newton:
+        """For the risk with barriers of these widths on its kinks and on the constraint."""
         risk = self.risk
 
         def of_output(w: Tensor, output: Tensor) -> Tensor:
@@ -89,7 +93,7 @@ class _Solver:
             return risk.mean(_soft_maximum(first, second, width))
 
         def of_weights(w: Tensor) -> Tensor:
-            return risk.penalty(w) - (width * constraint.slack(w).log().mean() if constraint else 0)
+            return risk.penalty(w) + (edge_width * constraint.barrier(w) if constraint else 0)
 
         def hessian(point: Curvature) -> Tensor:
             if self.form is None:
@@ -101,22 +105,34 @@ class _Solver:
         return Newton(
             lambda w: (of_output(w, risk.output(w)) if self.kinked else risk.mean_loss(w)) + of_weights(w),
             hessian if self.forms_matrix else None,
+            in_ball=isinstance(constraint, Ball),
+            keeps_sum=isinstance(constraint, Simplex),
             definite=bool(risk.model.l2 or constraint),
             budget=min(20_000, int(_PRODUCT_WORK / (risk.rows * self.size * (10 if width else 1)))),
         )
 
+    def _widths(self, constraint: Constraint | None) -> list[tuple[float, float]]:
+        """Those of the kinks' barriers and of the constraint's, in the order in which they are sharpened.
+
+        A kink's barrier has only its row's weight, so the constraint's first comes down to that. A far
+        stronger one would keep dragging w across kinks that are already sharp.
+        """
+        lead = round(math.log10(self._barriers / 10)) if constraint and self.kinked else 0
+        exponents = [(max(1, turn - lead), min(12, turn)) for turn in range(1, 13 + lead)]
+        return [(self.scale * 10.0**-kinks, self.scale * 10.0**-edge) for kinks, edge in exponents]
+
     def _with_barriers(self, constraint: Constraint | None) -> tuple[Tensor, str]:
         if self.kinked and not self.forms_matrix:
             raise OutOfBudget
-        w = previous = self.start + (constraint.centre() if constraint else 0)
-        for exponent in range(1, 13):
-            width = self.scale * 10.0**-exponent
-            newton = self._newton(constraint, width)
+        w = previous = self.start + (constraint.centre(self.size) if constraint else 0)
+        for width, edge_width in self._widths(constraint):
+            newton = self._newton(constraint, width, edge_width)
+            accuracy = max(min(width / self._barriers, edge_width / 100), 1e-14 * self.scale)
             # The minimiser moves about in proportion to the width, which predicts the next one.
             guess = w + (w - previous) / 10
             previous, (w, _) = (
                 w,
-                newton.minimise(guess if newton.function(guess) < newton.function(w) else w, width / 100),
+                newton.minimise(guess if newton.function(guess) < newton.function(w) else w, accuracy),
             )
         # A ball is strictly convex, so where the risk presses against it there is one minimiser.
         presses = isinstance(constraint, Ball) and width / constraint.slack(w).item() > 1e-7 * self.scale
@@ -140,7 +156,8 @@ class _Solver:
 
     def solve(self, constraint: Constraint | None) -> Optimum:
         w, reason = self._with_barriers(constraint) if self.kinked else self._smooth()
-        if constraint and not (constraint.slack(w) > 0).all():
+        is_outside = constraint and (isinstance(constraint, Simplex) or not (constraint.slack(w) > 0).all())
+        if is_outside and not self.kinked:
             w, doubt = self._with_barriers(constraint)
             reason = reason and doubt
         hint = "; a positive model.l2 gives one minimiser" if reason else ""

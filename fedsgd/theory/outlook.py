@@ -48,13 +48,22 @@ def _once(function: Callable[[], T]) -> Callable[[], T]:
     return recalled
 
 
-def _trains_as_evaluated(problem: Problem, sample: Risk) -> bool:
-    trial = problem.model.for_evaluation(torch.float64)
+def _few_rows(problem: Problem) -> Risk:
+    rows = problem.precise.examples()
+    everything = Risk(problem.evaluated, rows.features, rows.targets)
+    return everything.on_rows(everything.spread_rows(64)).in_float64()
+
+
+def require_same_in_training(problem: Problem) -> None:
+    trial, sample = problem.model.for_evaluation(torch.float64), _few_rows(problem)
     for copied, layer in zip(trial.module.modules(), problem.model.module.modules(), strict=True):
         copied.training = layer.training
     w = probes(sample, 1)[0]
     with torch.random.fork_rng(devices=[]):
-        return bool(Risk(trial, sample.features, sample.targets)(w) == sample(w))
+        if Risk(trial, sample.features, sample.targets)(w) != sample(w):
+            raise NoTheory(
+                "the model behaves otherwise in training than when it is measured, as with dropout"
+            )
 
 
 class Outlook:
@@ -67,17 +76,12 @@ class Outlook:
         self, problem: Problem, optimum: Optimum, sampling: Sampling, pooling: Pooling, work: float = WORK
     ) -> None:
         self.problem, self.sampling, self.pooling, self._work = problem, sampling, pooling, work
-        rows = problem.precise.examples()
-        everything = Risk(problem.evaluated, rows.features, rows.targets)
-        sample = everything.on_rows(everything.spread_rows(64)).in_float64()
+        sample = _few_rows(problem)
         if has_pieces(sample):
             raise NoTheory("the loss is not smooth")
         if optimum.weights is None or optimum.risk is None:
             raise NoTheory("no single optimum is known")
-        if not _trains_as_evaluated(problem, sample):
-            raise NoTheory(
-                "the model behaves otherwise in training than when it is measured, as with dropout"
-            )
+        require_same_in_training(problem)
         self.optimum, self.least, self.start = optimum.weights, optimum.risk, problem.start.double()
         self._lms = self._as_lms(sample)
         self._risk = cache(self._on_all_rows)
@@ -128,7 +132,7 @@ class Outlook:
     def constants(self) -> Constants:
         """With the noise of a whole step."""
         source, pooling = self.problem.precise, self.pooling
-        if self.sampling.chain or pooling.walk:
+        if self.sampling.chains or pooling.walk:
             raise NoTheory("the bounds need independent samples, and these follow a Markov chain")
         if not pooling.is_direct:
             raise NoTheory("the bounds cover no local steps, partial participation or server_lr")

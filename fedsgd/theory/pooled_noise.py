@@ -1,7 +1,10 @@
 """How the rows' randomness reaches the model, through the sampler and the cooperation."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,10 +29,11 @@ class Spread:
             self.factors.append((weights[:, None] * values, values))
             self.memory += (weights @ values.square().sum(1)).item() / 4
 
-    def add_chained(self, chain: Chain, values: Tensor, weights: Tensor, stride: float = 1) -> None:
+    def add_chained(
+        self, chains: Sequence[Chain], values: Tensor, weights: Tensor, stride: float = 1
+    ) -> None:
         """For centred `values` in the order (copy of the chain, state), of which a step takes `stride`."""
-        sums = future_sums(chain, _states_first(values, chain.states).numpy())
-        ahead = _copies_first(torch.from_numpy(sums), values.shape[1]) - values / 2
+        ahead = _along(chains, values, future_sums) - values / 2
         self.factors.append((2 * weights[:, None] * values, ahead))
         self.memory += (weights @ ahead.square().sum(1)).item() / stride
 
@@ -41,23 +45,25 @@ class Spread:
         return (total + total.T) / 2
 
 
-def _states_first(values: Tensor, states: int) -> Tensor:
-    """From rows in the order (copy, state), to one wide row for each state."""
-    return values.view(-1, states, values.shape[1]).transpose(0, 1).reshape(states, -1)
+def _along(
+    chains: Sequence[Chain], values: Tensor, function: Callable[[Chain, np.ndarray], np.ndarray]
+) -> Tensor:
+    """`function` of each agent's chain and its rows of `values`. A shared chain takes all agents' at once."""
+    if len(chains) > 1:
+        parts = zip(chains, values.split([chain.states for chain in chains]), strict=True)
+        return torch.cat([torch.from_numpy(function(chain, rows.numpy())) for chain, rows in parts])
+    states, size = chains[0].states, values.shape[1]
+    wide = function(chains[0], values.view(-1, states, size).transpose(0, 1).reshape(states, -1).numpy())
+    return torch.from_numpy(wide).reshape(states, -1, size).transpose(0, 1).reshape(-1, size)
 
 
-def _copies_first(wide: Tensor, size: int) -> Tensor:
-    return wide.view(len(wide), -1, size).transpose(0, 1).reshape(-1, size)
-
-
-def _batch_partners(chain: Chain, values: Tensor, batch_size: int) -> Tensor:
+def _batch_partners(batch_size: int, chain: Chain, ahead: np.ndarray) -> np.ndarray:
     """Y such that the mean of consecutive states' values has the covariance sym E[value·Yᵀ]."""
-    ahead = _states_first(values, chain.states).numpy()
     total = ahead / batch_size
     for lag in range(1, batch_size):
         ahead = chain.matrix @ ahead
         total = total + 2 * (batch_size - lag) / batch_size**2 * ahead
-    return _copies_first(torch.from_numpy(total), values.shape[1])
+    return total
 
 
 @dataclass
@@ -84,11 +90,11 @@ class NoisePath:
         spread, reach = Spread(), weights**2 / (visits * pooling.local_steps)
         reach = reach.sum()[None] if len(means) == 1 else reach
         centred, shares = values - means[self.owners], reach[self.owners] * self.laws
-        if sampling.chain:
+        if sampling.chains:
             size = int(sampling.batch_size)
-            spread.add_chained(sampling.chain, centred, shares / size, size)
+            spread.add_chained(sampling.chains, centred, shares / size, size)
             if sampling.p < 1:
-                partners = _batch_partners(sampling.chain, centred, size)
+                partners = _along(sampling.chains, centred, partial(_batch_partners, size))
                 spread.factors.append((sampling.arrival_factor * shares[:, None] * centred, partners))
         else:
             spread.add_independent(centred, shares * sampling.row_factor)
@@ -97,7 +103,7 @@ class NoisePath:
         means = means.expand(agents, -1)
         if pooling.walk:
             scaled = (weights / visits)[:, None] * means
-            spread.add_chained(pooling.walk, scaled - weights @ means, visits)
+            spread.add_chained([pooling.walk], scaled - weights @ means, visits)
         elif pooling.cohort:
             factor = (agents - pooling.cohort) / (pooling.cohort * (agents - 1) * agents)
             scaled = agents * weights[:, None] * means

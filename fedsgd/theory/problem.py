@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsgd import checks
-from fedsgd.data import AgentData, Endless, Rows, Source
+from fedsgd.data import AgentData, Dependent, Endless, Rows
 from fedsgd.data.gaussian import GaussianRegression
 from fedsgd.errors import SettingError
 from fedsgd.objective import FlatModel, Loss, Risk, copy_of
@@ -32,7 +32,7 @@ def _task(model: Model) -> str | None:
     return task and checks.choice("model.task", task, ("regression", "binary", "multiclass"))
 
 
-def _class_labels(source: Source, task: str | None) -> Tensor | None:
+def _class_labels(source: Rows | Endless, task: str | None) -> Tensor | None:
     if task not in ("binary", "multiclass"):
         if task and getattr(source, "label_names", None):
             raise SettingError("The model is a regression, but the data's targets are text")
@@ -55,7 +55,7 @@ def _class_labels(source: Source, task: str | None) -> Tensor | None:
     return labels
 
 
-def _own_module(model: Model, source: Source, features: int) -> nn.Module:
+def _own_module(model: Model, source: Rows | Endless, features: int) -> nn.Module:
     """A module of our own, so that the caller's keeps its weights."""
     if isinstance(model, nn.Module):
         refuse_gradient_hooks(model)
@@ -90,14 +90,17 @@ class Problem:
             )
         source, sampler = data.source(seed, agents), sampler or MiniBatch()
         self._known: dict[Hashable, Any] = {}
+        given, self.weights = source, data.agent_weights(source)
+        # A process is trained on as it comes, and measured on its stationary law.
+        source = source.law if isinstance(source, Dependent) else source
         transform = getattr(source, "transform", None)
         self.gaussian = transform if type(transform) is GaussianRegression else None
-        sampler.prepare(source.sizes if isinstance(source, Rows) else None)
-        self.seed, self.row_law, self.weights = seed, sampler.row_law(), data.agent_weights(source)
-        self.notes: list[str] = []
+        sampler.prepare(given.sizes if isinstance(given, Rows) else None)
+        self.seed, self.row_law = seed, sampler.row_law()
+        self.notes: list[str] = list(getattr(source, "notes", ()))
 
         self.label_names = getattr(source, "label_names", None)
-        features = source.examples().features[0].numel()
+        features = getattr(source, "width", None) or source.examples().features[0].numel()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             module = _own_module(model, source, features).cpu()
@@ -113,12 +116,12 @@ class Problem:
         # Measure at the model's own precision even where training uses less.
         self.evaluated = FlatModel(module, loss).for_evaluation(torch.promote_types(own_dtype, self.dtype))
         self.model = FlatModel(module.to(self.dtype), loss)
-        self.precise = source.converted(partial(self._coded, torch.float64))
+        precise = given.converted(partial(self._coded, torch.float64))
         self.source = (
-            self.precise
-            if self.dtype == torch.float64
-            else source.converted(partial(self._coded, self.dtype))
+            precise if self.dtype == torch.float64 else given.converted(partial(self._coded, self.dtype))
         )
+        self.process = precise if isinstance(precise, Dependent) else None
+        self.precise = precise.law if isinstance(precise, Dependent) else precise
         check_model(self.model, self.evaluated, self.precise.examples())
         self.start, self._loss = self.model.weights(), loss
 
@@ -131,7 +134,7 @@ class Problem:
     def for_training(self) -> Self:
         """A twin with its own model and notes. What either works out about the risk, the other recalls."""
         twin = copy.copy(self)
-        twin.model, twin.notes = FlatModel(copy_of(self.model.module), self._loss), []
+        twin.model, twin.notes = FlatModel(copy_of(self.model.module), self._loss), list(self.notes)
         return twin
 
     def recall(self, key: Hashable, work_out: Callable[[], T]) -> T:
@@ -155,6 +158,8 @@ class Problem:
         agent_weights = self.weights if rows.agents > 1 else torch.ones(1, dtype=torch.float64)
         if self.row_law is None:
             weights = (agent_weights / rows.sizes).repeat_interleave(rows.sizes)
+        elif len(self.row_law) == len(rows.targets):
+            weights = agent_weights.repeat_interleave(rows.sizes) * self.row_law
         else:
             weights = torch.outer(agent_weights, self.row_law.double()).flatten()
         return Risk(self.evaluated, rows.features, rows.targets, weights)
@@ -179,6 +184,8 @@ class Problem:
                 first.for_each(first, points), second.for_each(second, points), rtol=tolerance, atol=0
             )
 
+        if self.process and self.process.second_law:
+            return False
         return isinstance(self.precise, Rows) or self.recall("is_exact", partial(agrees, self.precise))
 
     @cached_property
@@ -193,18 +200,32 @@ class Problem:
         return test and Risk(self.evaluated, *test)
 
     def optimum(self, constraint: Constraint | None) -> Optimum:
-        # A constraint is an object of each training's own, so only the free optimum is kept.
-        optimum, note = self._solved(constraint) if constraint else self.recall("optimum", self._solved)
+        if self.process and self.process.follows_weights:
+            return Optimum(reason="the samples depend on the weights, so there is no fixed risk")
+        optimum, note = self.recall(("optimum", constraint), partial(self._solved, constraint))
         self.notes += [note] * bool(note)
         return optimum
+
+    def _second_sample(self) -> Rows:
+        if isinstance(self.precise, Endless):
+            return self._stand_in(self.precise, variant=1)
+        assert self.process
+        assert self.process.second_law
+        return self.process.second_law()
+
+    def report(self, w: Tensor) -> dict[str, Any]:
+        """The weights in the data's own terms, if it has any."""
+        report = getattr(self.precise, "report", None)
+        with torch.no_grad():
+            return report(self.evaluated, w.to(self.evaluated.dtype)) if report else {}
 
     def _solved(self, constraint: Constraint | None = None) -> tuple[Optimum, str]:
         optimum = solve(self.risk, constraint)
         if optimum.weights is None:
             lost = "msd" if optimum.risk is not None else "excess_risk or msd"
             return optimum, f"There is no {lost}, because {optimum.reason}."
-        if isinstance(self.precise, Endless) and not self.is_exact:
-            other = solve(self.risk_on(self._stand_in(self.precise, variant=1)), constraint).weights
+        if not self.is_exact:
+            other = solve(self.risk_on(self._second_sample()), constraint).weights
             if other is not None:
                 error = (other - optimum.weights).square().sum().item() / 2
                 return (

@@ -33,7 +33,7 @@ class Scatter:
     ) -> None:
         self.landscape = landscape = Landscape(risk, optimum, work)
         self._pooling, self._work, kept = pooling, work, landscape.kept
-        if sampling.chain and len(kept) < risk.rows:
+        if sampling.chains and len(kept) < risk.rows:
             raise NoTheory(f"following the chain through {risk.rows:,} rows would take too long")
         self._owners, shares = torch.repeat_interleave(sizes), risk.row_shares()
         self._totals = torch.bincount(self._owners, shares)
@@ -105,7 +105,7 @@ class Scatter:
         landscape, path = self.landscape, replace(self._path, pooling=Pooling(), weights=self._totals.sqrt())
         noise = landscape.axes.T @ path.spread(gradients, pulls).matrix(len(residual)) @ landscape.axes
         bias = 0.0
-        if path.sampling.chain:
+        if path.sampling.chains:
             moved, moved_pulls = self._gradients(landscape.optimum + self._nudge)
             bends = path.spread(moved - residual - gradients, moved_pulls - residual - pulls).trace()
             bias = (

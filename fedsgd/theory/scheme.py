@@ -28,14 +28,16 @@ def probing() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Sampling:
-    """Batches that arrive with probability `p`. Their rows are independent, or else follow `chain`.
+    """Batches that arrive with probability `p`. Their rows are independent, or else follow `chains`.
+
+    There is one of those for all agents, or one for each.
 
     An infinite `batch_size` stands for all of the agent's rows.
     """
 
     batch_size: float = 1
     p: float = 1.0
-    chain: Chain | None = None
+    chains: tuple[Chain, ...] = ()
     starts_stationary: bool = True
 
     @property

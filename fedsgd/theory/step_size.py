@@ -14,6 +14,7 @@ def safe_step_size(
     risk: Risk,
     w: Tensor,
     *,
+    samples: Risk,
     variance: float,
     worst_rows: float,
     amplification: float,
@@ -24,8 +25,9 @@ def safe_step_size(
 
     The stable one is 1/(2·amplification·L), where L runs from the risk's curvature to the steepest
     single row's as `worst_rows` goes from 0 to 1. The balanced one is distance/(noise·√horizon).
-    The noise is `variance` times one row's, and for a loss with no curvature the gradient counts
-    too. The distance to go is estimated from the slope, and is at most `reach`.
+    The noise is `variance` times that of one of the `samples`, and for a loss with no curvature
+    the gradient counts too.
+    The distance to go is estimated from the slope, and is at most `reach`.
     """
     whole = Curvature(risk, w)
     curvature, slope = whole.largest_eigenvalue(), whole.gradient.norm().item()
@@ -33,7 +35,9 @@ def safe_step_size(
     steepest = max(Curvature(risk.on_rows(row[None]), w).largest_eigenvalue() for row in longest)
     smoothness = curvature + worst_rows * max(0.0, steepest - curvature)
 
-    singles = torch.stack([Curvature(risk.on_rows(row[None]), w).gradient for row in risk.spread_rows(48)])
+    singles = torch.stack(
+        [Curvature(samples.on_rows(row[None]), w).gradient for row in samples.spread_rows(48)]
+    )
     row_noise = (singles - whole.gradient).square().sum(1).mean().item()
     is_kinked = curvature <= 1.001 * risk.model.l2
     noise = math.sqrt(variance * row_noise + is_kinked * slope**2)

@@ -45,7 +45,7 @@ class Generalisation:
 
 
 def _finite(problem: Problem) -> Risk:
-    if not isinstance(problem.precise, Rows):
+    if not isinstance(problem.source, Rows):
         raise SettingError("Endless data has no training set to overfit; set data.rows")
     return problem.risk.in_float64()
 

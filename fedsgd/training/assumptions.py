@@ -11,7 +11,7 @@ import torch
 from fedsgd.cooperation import Alone, Centralized, Cooperation, Federated, LeastSquaresFusion, TokenWalk
 from fedsgd.data import Endless
 from fedsgd.optim import GradientDescent
-from fedsgd.samplers import Bernoulli, FullBatch, Markov, MiniBatch, Sampler, Sequential
+from fedsgd.samplers import Bernoulli, FullBatch, Markov, MiniBatch, Queue, Sampler, Sequential
 from fedsgd.theory.problem import Problem
 from fedsgd.theory.scheme import NoTheory, Pooling, Sampling
 from fedsgd.training.recipe import Recipe
@@ -23,12 +23,16 @@ def _uncovered(part: object) -> NoTheory:
 
 
 def sampling(sampler: Sampler, problem: Problem) -> Sampling:
+    if problem.process:
+        raise NoTheory("for gradient descent, it covers no process of dependent samples")
     if type(sampler) is MiniBatch or (type(sampler) is Sequential and isinstance(problem.source, Endless)):
         return Sampling(sampler.batch_size)
     if type(sampler) is FullBatch:
         return Sampling(math.inf)
-    if type(sampler) is Markov:
-        return Sampling(sampler.batch_size, chain=sampler.chain, starts_stationary=sampler.initial is None)
+    if type(sampler) is Markov or type(sampler) is Queue:
+        return Sampling(
+            sampler.batch_size, chains=tuple(sampler.chains), starts_stationary=sampler.initial is None
+        )
     if type(sampler) is Bernoulli:
         return replace(sampling(sampler.inner, problem), p=sampler.p)
     raise _uncovered(sampler)
@@ -44,6 +48,8 @@ def pooling(cooperation: Cooperation) -> Pooling:
         cohort = cooperation.cohort_size if cooperation.cohort_size < cooperation.agents else None
         return Pooling(cohort=cohort, local_steps=cooperation.local_steps, gain=cooperation.server_lr)
     if type(cooperation) is TokenWalk:
+        if cooperation.tokens > 1:
+            raise NoTheory("it covers a single token")
         aims = cooperation.scales.double() * torch.from_numpy(cooperation.law)
         if not torch.allclose(aims, cooperation.weights.double(), rtol=1e-6, atol=0):
             raise NoTheory("without reweight, the token minimises another risk than the one measured")
@@ -62,12 +68,18 @@ def constant_lr(recipe: Recipe, rule: UpdateRule) -> float:
         name for name in ("momentum", "weight_decay", "maximize") if any(g.get(name) for g in groups)
     ]:
         raise NoTheory(f"it is that of plain gradient descent, without {extras[0]}")
+    return single_lr(recipe, rule)
+
+
+def single_lr(recipe: Recipe, rule: UpdateRule) -> float:
+    """The lr of all weights, if nothing changes the optimizer's work from outside."""
+    optimizer, groups = rule.example, rule.example.param_groups
     if (
         "step" in vars(optimizer)
         or optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
     ):
-        raise NoTheory("it is that of plain gradient descent, and the optimizer has hooks")
+        raise NoTheory("the optimizer has hooks")
     if recipe.scheduler:
         raise NoTheory("it needs a constant lr, and there is a scheduler")
     rates = {float(group["lr"]) for group in groups}

@@ -12,7 +12,7 @@ from fedsgd import checks
 from fedsgd.plot_settings import PlotSettings
 from fedsgd.training.costs import COSTS
 from fedsgd.training.forecast import PREDICTED
-from fedsgd.training.plot import LABEL_WIDTH, Panel, lay_out, legend, spread
+from fedsgd.training.plot import LABEL_WIDTH, Panel, fitted_slope, lay_out, legend, spread
 
 if TYPE_CHECKING:
     from fedsgd.training.study import Cell, Study
@@ -65,7 +65,7 @@ def _final_values(study: "Study", cells: "list[Cell]", keys: list[str], x: str) 
 def _facets(study: "Study", x: str) -> tuple[dict[str, list[_Series]], list[str]]:
     """The series of each panel, by its heading, and the keys that tell series apart."""
     make = _curves if x in ("step", *COSTS) else _final_values
-    keys = [key for key in study.keys if key != x]
+    keys = study.keys[:-1] if x == "spectral_gap" else [key for key in study.keys if key != x]
     together = make(study, study.cells, keys, x)
     if len(together) <= _MOST_IN_A_PANEL or len(keys) < 2:
         return {"": together}, keys
@@ -100,7 +100,7 @@ def _draw(panel: Panel, name: str, series: list[_Series], colours: dict[str, Any
 
 
 def of_study(study: "Study", settings: PlotSettings) -> Figure:
-    checks.choice("plot.x", settings.x, ("step", *COSTS, *study.numeric_keys))
+    checks.choice("plot.x", settings.x, study.abscissas)
     (facets, keys), results = _facets(study, settings.x), list(study.results.values())
     known = list(dict.fromkeys(name for result in results for name in result.metrics))
     errors = [name for name in known if name in PREDICTED]
@@ -108,7 +108,8 @@ def of_study(study: "Study", settings: PlotSettings) -> Figure:
 
     remarks: dict[str, dict[str, None]] = {}
     for one in (one for series in facets.values() for one in series):
-        remarks.setdefault(one.label, {}).update({one.remark: None} if one.remark else {})
+        fitted = fitted_slope(one.table, settings.x, names[0]) if settings.slope is not None else ""
+        remarks.setdefault(one.label, {}).update(dict.fromkeys(filter(None, (one.remark, fitted))))
     labels = {label: label + f" ({', '.join(words)})" * bool(words) for label, words in remarks.items()}
     is_ordered = len(keys) == 1 and keys[0] in study.numeric_keys
     colours = dict(zip(labels, _colours(len(labels), ordered=is_ordered), strict=True))
@@ -131,6 +132,7 @@ def of_study(study: "Study", settings: PlotSettings) -> Figure:
         lines |= _draw(panel, name, facets[heading], colours)
         if name == "risk" and len(least) == 1 and None not in least:
             lines["least risk"] = panel.level(min(least), "grey")
+        lines |= panel.guide()
         panel.finish(name)
         panel.axes.set_title(heading, fontsize=10, parse_math=False)
     entries = [(text, Line2D([], [], color=colours[label])) for label, text in labels.items()]

@@ -42,12 +42,12 @@ def costs(setup: Setup, steps: list[int]) -> pd.DataFrame:
         weights=setup.problem.model.size,
         sample_scalars=example.features[0].numel() + example.targets[0].numel(),
         # A sampler that has failed at its first batch would fail here again, and hide the first error.
-        batches=_batches(setup.recipe.sampler, rows, source.agents)
+        batches=_batches(setup.recipe.sampler, rows, source.agents) * getattr(source, "cost", 1)
         if any(steps)
         else np.zeros(source.agents),
         rows=rows,
     )
-    is_counted = is_current(cooperation, "scalars_sent", after=("step", "work", "gather", "cohort"))
+    is_counted = is_current(cooperation, "scalars_sent", after=("step", "work", "gather", "cohort", "hop"))
     return pd.DataFrame(
         {
             "step": steps,

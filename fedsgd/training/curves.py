@@ -42,6 +42,8 @@ def _predictor(problem: Problem) -> Callable[[Tensor], Tensor] | None:
 
 def _standard(name: str, setup: Setup) -> CurveMetric | None:
     problem, optimum = setup.problem, setup.optimum
+    if problem.process and problem.process.follows_weights:
+        return None
     if name == "regret":
         in_full = isinstance(setup.recipe.sampler, FullBatch)
         return (
@@ -80,7 +82,7 @@ def choose_metrics(setup: Setup) -> dict[str, CurveMetric]:
                     if name.startswith("test_") and not setup.problem.test_risk
                     else "the model is no classifier"
                 )
-                reason = setup.optimum().reason if name in ("msd", "excess_risk", "regret") else lack
+                reason = setup.optimum().reason if name in ("risk", "msd", "excess_risk", "regret") else lack
                 raise SettingError(f"metrics: this problem has no {name}, because {reason}")
         else:
             name, metric = entry

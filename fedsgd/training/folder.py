@@ -21,6 +21,7 @@ _OURS = (
     "curves.pdf",
     "curves.svg",
     "theory.csv",
+    "visits.png",
     "model.pt",
     "summary.json",
     "checkpoint.ckpt",

@@ -12,6 +12,7 @@ from fedsgd.theory import LMS, NoTheory
 from fedsgd.theory.outlook import Outlook
 from fedsgd.theory.scheme import probing
 from fedsgd.training import assumptions
+from fedsgd.training.guarantees import COVERED, guarantees
 from fedsgd.training.setup import Setup
 
 PREDICTED = ("excess_risk", "msd", "regret")
@@ -22,6 +23,8 @@ KINDS = {
     "steady_exact": "exact steady state",
     "steady_approximate": "approximate steady state",
     "bound": "bound",
+    "bound_95": "bound on 95% of runs",
+    "bound_spectral": "bound from the spectral gap",
 }
 _MOST_POINTS = 1000
 
@@ -41,7 +44,12 @@ class Forecast:
         self.summary: dict[str, Any] = {}
         self._reasons: dict[str, str] = {}
         self._remarks: list[str] = []
-        if metrics:
+        if metrics and type(setup.rule.example) in COVERED:
+            with self._noting("theory"):
+                lines, self.summary["constants"] = guarantees(setup, self._steps)
+                for kind, values in lines.items():
+                    self._add(kind, {"excess_risk": values})
+        elif metrics:
             with self._noting("theory"):
                 lr = assumptions.constant_lr(setup.recipe, setup.rule)
                 outlook = setup.outlook()

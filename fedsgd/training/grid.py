@@ -12,7 +12,7 @@ Settings = dict[str, Any]
 
 MAX_CELLS = 1000
 # Columns of a study's tables.
-_TAKEN = ("cell", "status", "step", "samples", "scalars", "lr")
+_TAKEN = ("cell", "status", "step", "samples", "scalars", "lr", "spectral_gap")
 
 
 class Point(NamedTuple):

@@ -5,13 +5,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fedsgd.data import Rows
+from fedsgd.data import Dependent, Rows
+from fedsgd.data.dependent import Cursor
 from fedsgd.engines import Draw, Table, branching, each, loop, when
 from fedsgd.engines.primitives import machine
 from fedsgd.engines.replicas import Replicas
 from fedsgd.engines.watch import Unwatched
 from fedsgd.errors import SettingError
 from fedsgd.optim import Constraint
+from fedsgd.parts import called_with
 from fedsgd.samplers import Feed, Gradient, Sampler
 from fedsgd.samplers.base import first_draw, later_draw
 from fedsgd.theory.problem import Problem
@@ -29,7 +31,7 @@ class StreamLearner(Unwatched):
         sampler: Sampler,
         optimizer: Factory,
         *,
-        lr: float | None,
+        chosen: dict[str, float],
         constraint: Constraint | None,
         slots: int,
     ) -> None:
@@ -40,9 +42,10 @@ class StreamLearner(Unwatched):
             constraint,
         )
         self.optimizers = Replicas(
-            "optimizer", slots, partial(Stepper, optimizer, self.model.shapes, self.model.attributes, lr)
+            "optimizer", slots, partial(Stepper, optimizer, self.model.shapes, self.model.attributes, chosen)
         )
         self._streams = Table("sampler", self.source.agents)
+        self._cursor = Cursor(self.source) if isinstance(self.source, Dependent) else None
         self.step = torch.tensor(0)
         self.settings: Settings = ()
         # Shapes are static, so all of an agent's rows are taken as equal chunks and then the rest.
@@ -52,7 +55,9 @@ class StreamLearner(Unwatched):
 
     def start(self) -> None:
         def begin(agent: Tensor) -> None:
-            state = self.sampler.start(self.source.rows(agent), first_draw(agent))
+            if self._cursor:
+                self._cursor.start(agent)
+            state = called_with(self.sampler.start, self.source.rows(agent), first_draw(agent), agent=agent)
             self._streams.write(agent, {"count": 0, "state": state})
 
         each(self.source.agents, begin)
@@ -60,7 +65,8 @@ class StreamLearner(Unwatched):
     def gradient(self, w: Tensor, agent: Tensor | int) -> Gradient:
         agent = torch.as_tensor(agent) if self.source.agents > 1 else torch.tensor(0)
         stream = self._streams.read(agent)
-        feed = Feed(self.source.rows(agent), partial(self._gradient_on, w, agent), torch.zeros_like(w))
+        skip = partial(self._skip, w, agent) if self._cursor else None
+        feed = Feed(self.source.rows(agent), partial(self._gradient_on, w, agent), torch.zeros_like(w), skip)
         state, gradient = self.sampler.estimate(stream["state"], feed, later_draw(agent, stream["count"]))
         self._streams.write(agent, {"count": stream["count"] + 1, "state": state})
         return gradient
@@ -80,8 +86,16 @@ class StreamLearner(Unwatched):
             gradient = self._over_batch(w, agent, indices.reshape(-1), draw)
         return gradient + self.model.l2 * w if self.model.l2 else gradient
 
+    def _batch(self, w: Tensor, agent: Tensor, indices: Tensor, draw: Draw) -> tuple[Tensor, Tensor]:
+        if self._cursor:
+            return self._cursor.take(agent, w, indices.numel())
+        return self.source.batch(agent, indices, draw)  # type: ignore[union-attr]
+
+    def _skip(self, w: Tensor, agent: Tensor, indices: Tensor) -> None:
+        self._batch(w, agent, indices, Draw(0))
+
     def _over_batch(self, w: Tensor, agent: Tensor, indices: Tensor, draw: Draw) -> Tensor:
-        batch = self.source.batch(agent, indices, draw)
+        batch = self._batch(w, agent, indices, draw)
         return branching(lambda _: self.model.loss_gradient(w, *batch), torch.zeros_like(w))
 
     def _over_all_rows(self, w: Tensor, agent: Tensor, draw: Draw) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedsgd.engines.watch import Watch
 from fedsgd.errors import FedSGDError, SettingError
 from fedsgd.objective import FlatModel, join, split
-from fedsgd.optim import Optimizer, ProjectedSubgradient
+from fedsgd.optim import Averaging, Optimizer
 
 Factory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 # What the user has noted on each parameter.
@@ -93,24 +93,28 @@ def example_optimizer(factory: Factory, model: FlatModel, given_model: Any) -> t
     return optimizer
 
 
+def fill_in(group: dict[str, Any], chosen: dict[str, float]) -> None:
+    group.update({name: value for name, value in chosen.items() if group[name] in (None, "known")})
+
+
 class Stepper:
-    """One learner's optimizer, with parameters of its own. `lr` serves where a fedsgd optimizer has none."""
+    """One learner's optimizer, with parameters of its own. `chosen` has the settings left to training."""
 
     def __init__(
         self,
         factory: Factory,
         shapes: tuple[torch.Size, ...],
         attributes: Attributes,
-        lr: float | None,
+        chosen: dict[str, float],
         w: Tensor,
     ) -> None:
         self.shapes = shapes
         self.params = _parameters(w, shapes, attributes)
         self.optimizer = factory(self.params)
         for group in self.optimizer.param_groups if isinstance(self.optimizer, Optimizer) else ():
-            group["lr"] = lr if group["lr"] is None else group["lr"]
+            fill_in(group, chosen)
             # Training averages the cooperation's output instead.
-            if isinstance(self.optimizer, ProjectedSubgradient):
+            if isinstance(self.optimizer, Averaging):
                 group["average"] = False
 
     def __call__(self, w: Tensor, gradient: Tensor, step: Tensor, settings: Settings) -> Tensor:

@@ -27,10 +27,16 @@ _LOGARITHMIC = ("excess_risk", "msd")
 # A metric on held-out rows shares the panel of its twin on the training rows.
 _PANEL_OF = {"test_accuracy": "accuracy", "test_loss": "risk"}
 LABEL_WIDTH = 44
-_DASHES = {"exact": (0, (4, 2)), "approximate": (0, (5, 1.5, 1, 1.5)), "bound": (0, (1, 1.5))}
+_DASHES = {
+    "exact": (0, (4, 2)),
+    "approximate": (0, (5, 1.5, 1, 1.5)),
+    "bound": (0, (1, 1.5)),
+    "bound_95": (0, (1, 4)),
+    "bound_spectral": (0, (1, 1, 1, 4)),
+}
 
 
-class _NotebookFigure(Figure):
+class NotebookFigure(Figure):
     """Shows itself in a notebook, which a figure made without pyplot would not."""
 
     def _repr_png_(self) -> bytes:
@@ -75,10 +81,10 @@ class Panel:
         """Draws the lines, and gives a legend's entries. Bounds lie far off, so they take `colour`."""
         entries = {}
         for kind, column in lines_of(name, table.columns).items():
-            wanted = self.settings.theory in ("all", "bounds" if kind == "bound" else "predictions")
+            wanted = self.settings.theory in ("all", "bounds" if kind.startswith("bound") else "predictions")
             if wanted and ((rows := self._rows(table, column))[self.settings.x] > 0).any():
                 style: dict[str, Any] = {"linestyle": _DASHES[kind.removeprefix("steady_")], "linewidth": 1.1}
-                shade = colour if kind == "bound" else "black"
+                shade = colour if kind.startswith("bound") else "black"
                 self.axes.plot(
                     rows[self.settings.x], self._shown(rows[column]), color=shade, zorder=3, **style
                 )
@@ -87,6 +93,17 @@ class Panel:
 
     def level(self, value: float, colour: Any) -> Line2D:
         return self.axes.axhline(self._shown(pd.Series([value])).item(), color=colour, linewidth=1)
+
+    def guide(self) -> dict[str, Line2D]:
+        """A line of the predicted slope, through the end of the first curve."""
+        points = [xy for xy in (np.asarray(line.get_xydata()) for line in self.axes.lines) if len(xy) > 2]
+        if self.settings.slope is None or not points:
+            return {}
+        (x, y), ends = points[0][-1], points[0][[0, -1], 0]
+        (line,) = self.axes.plot(
+            ends, 2 * y * (ends / x) ** self.settings.slope, color="grey", linewidth=2.5, alpha=0.5
+        )
+        return {f"predicted slope {self.settings.slope:.2f}": line}
 
     def finish(self, name: str) -> None:
         axes, x = self.axes, self.settings.x
@@ -109,7 +126,7 @@ def lay_out(
     heading = heading if settings.title is None else settings.title
     size = max(5.6, 4.6 * columns) + margin, 3.2 * rows + 0.5 * bool(heading)
     width, height = settings.size or size
-    figure = _NotebookFigure(figsize=(width, height), layout="constrained")
+    figure = NotebookFigure(figsize=(width, height), layout="constrained")
     if heading:
         figure.suptitle(heading, fontsize=11, parse_math=False)
     scales = [
@@ -130,6 +147,14 @@ def legend(owner: Axes | Figure, entries: list[tuple[str, Line2D]], **placement:
         text.set(text=textwrap.fill(label, LABEL_WIDTH), parse_math=False)
 
 
+def fitted_slope(table: pd.DataFrame, x: str, name: str) -> str:
+    """On log-log axes, by least squares."""
+    rows = table[(table[x] > 0) & (table[name] > 0)] if name in table else table[:0]
+    if rows[x].nunique() < 2:
+        return ""
+    return f"slope {np.polyfit(np.log(rows[x].astype(float)), np.log(rows[name]), 1)[0]:.2f}"
+
+
 def spread(runs: set[int]) -> str:
     count = f"{min(runs):,} runs" if len(runs) == 1 else "runs"
     return "one run" if runs == {1} else f"mean of {count} ± 2 standard errors"
@@ -146,9 +171,13 @@ def of_run(result: "Result", settings: PlotSettings) -> Figure:
         entries: dict[str, Line2D] = {}
         for place, name in enumerate(names):
             panel.measured(table, name, f"C{place}")
-            entries |= {name: Line2D([], [], color=f"C{place}")} | panel.theory(table, name, "black")
+            fitted = "" if settings.slope is None else fitted_slope(table, settings.x, name)
+            entries |= {
+                name + f" ({fitted})" * bool(fitted): Line2D([], [], color=f"C{place}")
+            } | panel.theory(table, name, "black")
         if "risk" in names and "optimum" in summary:
             entries["least risk"] = panel.level(summary["optimum"]["risk"], "grey")
+        entries |= panel.guide()
         panel.finish(title if len(names) > 1 else names[0])
         if len(entries) > 1:
             legend(panel.axes, list(entries.items()))

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedsgd import samplers
 from fedsgd.cooperation import Centralized, Cooperation
+from fedsgd.data import AgentData
 from fedsgd.errors import SettingError
 from fedsgd.objective import Loss
 from fedsgd.optim import GradientDescent
@@ -20,7 +22,7 @@ class Recipe(RunSettings):
     Args:
         model: An nn.Module, which is copied and left as it is. Or a callable that makes one, and
             is given `features` and `classes` if it takes them.
-        sampler: Which samples an agent sees. By default one random row an update.
+        sampler: Which samples an agent sees. By default one random row an update, or the next of a series.
         optimizer: An optimizer class, a callable that makes one from parameters, or an optimizer
             built on the model's parameters.
         cooperation: Who exchanges what. By default `Centralized`.
@@ -29,7 +31,7 @@ class Recipe(RunSettings):
     """
 
     model: Model
-    sampler: Sampler = field(default_factory=MiniBatch)
+    sampler: Sampler = None  # type: ignore[assignment]
     optimizer: Any = GradientDescent
     cooperation: Cooperation = field(default_factory=Centralized)
     scheduler: SchedulerFactory | None = None
@@ -37,8 +39,16 @@ class Recipe(RunSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._data_picks_sampler, self.sampler = (
+            self.sampler is None,
+            MiniBatch() if self.sampler is None else self.sampler,
+        )
         for name, kind in (("sampler", Sampler), ("cooperation", Cooperation)):
             if not isinstance(part := getattr(self, name), kind):
                 raise SettingError(f"{name} must be an instance of fedsgd's {kind.__name__}, got {part!r}")
         if not callable(self.model):
             raise SettingError(f"model must be a torch.nn.Module, got {self.model!r}")
+
+    def fit_to(self, data: AgentData) -> None:
+        if self._data_picks_sampler:
+            self.sampler = getattr(samplers, getattr(data, "default_sampler", "MiniBatch"))()

@@ -4,10 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
+from scipy import sparse
 from torch import Tensor, nn
 
 from fedsgd import checks
+from fedsgd.cooperation import TokenWalk
+from fedsgd.errors import SettingError
+from fedsgd.parts import is_current
 from fedsgd.plot_settings import PlotSettings
 from fedsgd.training.costs import costs
 from fedsgd.training.forecast import KINDS, lines_of
@@ -25,6 +30,17 @@ def _risen(first: dict[str, float], final: dict[str, float]) -> str | None:
     return name if name and final[name] > first[name] + abs(first[name]) else None
 
 
+def _walked(simulation: Simulation) -> tuple[np.ndarray | None, sparse.csr_array | None]:
+    walk = simulation.recipe.cooperation
+    if (
+        not isinstance(walk, TokenWalk)
+        or not simulation.step
+        or not is_current(walk, "visit", after=("start", "step"))
+    ):
+        return None, None
+    return walk.visits.contents(simulation.engine.memory).double().mean(0).numpy(), walk.links
+
+
 @dataclass(repr=False)
 class Result:
     """
@@ -38,6 +54,8 @@ class Result:
         summary: The contents of summary.json.
         title: The parts' names.
         lr: The optimizer's first step size, whether given or chosen.
+        visits: How often a token was at each agent, as the mean over runs.
+        links: The graph that it walked, as an adjacency matrix.
     """
 
     curves: pd.DataFrame
@@ -49,6 +67,8 @@ class Result:
     summary: dict[str, Any]
     title: str
     lr: float | None
+    visits: np.ndarray | None
+    links: sparse.csr_array | None
 
     @classmethod
     def of(cls, simulation: Simulation) -> "Result":
@@ -57,6 +77,7 @@ class Result:
         spent = costs(setup, [*curves.steps[: len(curves.rows)], simulation.step])
         final = {name: row[name] for row in curves.rows[-1:] for name in curves.metrics if name in row}
         optimum = setup.optimum() if setup.optimum.cache_info().currsize else None
+        best = {} if optimum is None or optimum.weights is None else problem.report(optimum.weights)
         notes = list(simulation.notes)
         if not simulation.is_done:
             notes.append(f"Training stopped at step {simulation.step:,} of {recipe.steps:,}.")
@@ -74,7 +95,8 @@ class Result:
             "updates": simulation.step * recipe.runs * recipe.cooperation.updates,
             "seconds": dict(simulation.seconds),
             "final": final,
-            **({"optimum": {"risk": optimum.risk}} if optimum and optimum.risk is not None else {}),
+            **({"optimum": {"risk": optimum.risk, **best}} if optimum and optimum.risk is not None else {}),
+            **problem.report(simulation.output()),
             **(
                 {"labels": problem.label_names or problem.labels.tolist()}
                 if problem.labels is not None
@@ -97,6 +119,7 @@ class Result:
             summary,
             title,
             simulation.rule.lr,
+            *_walked(simulation),
         )
 
     @property
@@ -132,6 +155,14 @@ class Result:
 
         return plot.saved(plot.of_run(self, checks.filled(PlotSettings, settings, "plot.")), path)
 
+    def plot_visits(self, path: str | Path | None = None) -> "Figure":
+        """The graph, with how often the token was at each agent."""
+        from fedsgd.training import plot, visits
+
+        if self.visits is None:
+            raise SettingError("Only a TokenWalk has visits to draw")
+        return plot.saved(visits.of_walk(self.links, self.visits), path)
+
     def _theory_of(self, metric: str) -> str:
         last = self.theory[self.theory["step"] == self.summary["steps"]].dropna(axis="columns")
         lines = lines_of(metric, last.columns).items() if len(last) else ()
@@ -152,4 +183,13 @@ class Result:
                 else ""
             )
             lines.append(f"  {name:<14}{value:.6g}{error}{least}{self._theory_of(name)}")
+        if ranking := summary.get("ranking_names", summary.get("ranking")):
+            lines.append(
+                f"  {'best first':<14}{', '.join(map(str, ranking[:10]))}{', …' * (len(ranking) > 10)}"
+            )
+        if fitted := summary.get("autoregression"):
+            slopes = ", ".join(f"{slope:.6g}" for slope in fitted["coefficients"][:10])
+            lines.append(
+                f"  in the series' units: intercept {fitted['intercept']:.6g}, coefficients {slopes}"
+            )
         return "\n".join(lines)

@@ -4,27 +4,43 @@ import math
 
 from fedsgd.cooperation import Centralized, Federated
 from fedsgd.errors import SettingError
-from fedsgd.optim import GradientDescent, Optimizer, ProjectedSubgradient
+from fedsgd.optim import Averaging, GradientDescent, MirrorDescent, Optimizer, ProjectedSubgradient
 from fedsgd.theory.problem import Problem
+from fedsgd.theory.scheme import NoTheory
+from fedsgd.theory.steepness import steepness
 from fedsgd.theory.step_size import safe_step_size
-from fedsgd.training.optimizers import as_factory, example_optimizer
+from fedsgd.training import streams
+from fedsgd.training.optimizers import as_factory, example_optimizer, fill_in
 from fedsgd.training.recipe import Recipe
 
 
+def _mixing_time(recipe: Recipe, problem: Problem) -> float:
+    try:
+        if math.isinf(time := streams.mixing(recipe.sampler, recipe.cooperation, problem).time()):
+            raise NoTheory("the stream mixes too slowly to tell")
+    except NoTheory as reason:
+        raise SettingError(
+            f"optimizer.mixing_time cannot be known, because {reason}. Give a number, or online."
+        ) from None
+    return time
+
+
 class UpdateRule:
-    """The optimizer's `factory`, an `example` of it, its `constraint`, and any `chosen_lr`."""
+    """The optimizer's `factory`, an `example` of it, its `constraint`, and what was `chosen` for it."""
 
     def __init__(self, recipe: Recipe, problem: Problem) -> None:
         model, cooperation = problem.model, recipe.cooperation
         self.factory = as_factory(recipe.optimizer, recipe.model)
         self.example = example = example_optimizer(self.factory, model, recipe.model)
         self.is_ours = isinstance(example, Optimizer)
-        is_projected = isinstance(example, ProjectedSubgradient)
-        self.averaged = is_projected and bool(example.defaults["average"] and cooperation.updates)
+        self.averaged = isinstance(example, Averaging) and bool(
+            example.defaults["average"] and cooperation.updates
+        )
         self.moves_all_weights = sum(len(group["params"]) for group in example.param_groups) >= len(
             model.shapes
         )
-        self._decays = is_projected and example.defaults["schedule"] != "constant"
+        is_scheduled = isinstance(example, ProjectedSubgradient | MirrorDescent)
+        self._decays = is_scheduled and example.defaults["schedule"] != "constant"
         self.constraint = example.constraint() if isinstance(example, Optimizer) else None
         if self.constraint:
             if not cooperation.suits_constraints:
@@ -36,15 +52,19 @@ class UpdateRule:
             self.constraint.project_([start])
             model.load(start)
 
-        self.chosen_lr: float | None = None
-        if self.is_ours and (unset := [group for group in example.param_groups if group["lr"] is None]):
-            self.chosen_lr = lr = self._safe_lr(recipe, problem)
+        self.chosen: dict[str, float] = {}
+        if self.is_ours and any(group["lr"] is None for group in example.param_groups):
+            self.chosen["lr"] = lr = self._default_lr(recipe, problem)
             if cooperation.updates:
                 problem.notes.append(
                     f"No lr was given, so it is {lr:g}, from the problem's curvature and gradients."
                 )
-            for group in unset:
-                group["lr"] = lr
+        if isinstance(example, MirrorDescent) and example.defaults["mixing_time"] == "known":
+            self.chosen["mixing_time"] = time = _mixing_time(recipe, problem)
+            problem.notes.append(f"The step size takes the mixing time as {time:,.0f} steps.")
+        self.chosen_lr = self.chosen.get("lr")
+        for group in example.param_groups:
+            fill_in(group, self.chosen)
         first = example.param_groups[0].get("lr")
         self.lr = float(first) if isinstance(first, int | float) and cooperation.updates else None
         if isinstance(cooperation, Federated) and type(example) not in (
@@ -57,6 +77,30 @@ class UpdateRule:
                 else "Optimizer state is reset each round; cooperation.keep_state keeps it."
             )
 
+    def _default_lr(self, recipe: Recipe, problem: Problem) -> float:
+        lr, example = recipe.cooperation.safe_lr(problem), self.example
+        if lr is None and isinstance(example, MirrorDescent):
+            lr = self._mirror_lr(example, recipe, problem)
+        return self._safe_lr(recipe, problem) if lr is None else float(f"{lr:.3g}")
+
+    def _mirror_lr(self, example: MirrorDescent, recipe: Recipe, problem: Problem) -> float | None:
+        schedule, extent = example.defaults["schedule"], example.mirror().extent(problem.model.size)
+        if math.isinf(extent):
+            if schedule == "adagrad":
+                raise SettingError(
+                    "AdaGrad takes its step size from a bounded domain; give optimizer.radius or lr"
+                )
+            return None
+        if schedule == "adagrad":
+            return extent / math.sqrt(2)
+        steepest = steepness(problem, example.mirror()).value
+        steepest *= recipe.sampler.amplification * recipe.cooperation.amplification
+        return (
+            extent / steepest / (math.sqrt(recipe.steps) if schedule == "constant" else 2)
+            if steepest
+            else None
+        )
+
     def _safe_lr(self, recipe: Recipe, problem: Problem) -> float:
         sampler, cooperation = recipe.sampler, recipe.cooperation
         if isinstance(cooperation, Centralized) or cooperation.agents == 1:
@@ -64,9 +108,15 @@ class UpdateRule:
             worst_rows = min(1.0, variance)
         else:  # An agent that steps on its own data meets that data's curvature, and its own optimum's pull.
             variance, worst_rows = max(sampler.variance, 0.01), 1.0
+        samples = problem.risk
+        if process := problem.process:
+            samples = problem.risk_on(process.samples()) if process.samples else samples
+            # The noise of dependent samples averages out that much more slowly.
+            variance *= process.mixing().time() if process.mixing else 1
         return safe_step_size(
             problem.risk,
             problem.model.weights().to(problem.evaluated.dtype),
+            samples=samples,
             variance=variance,
             worst_rows=worst_rows,
             amplification=sampler.amplification * cooperation.amplification,

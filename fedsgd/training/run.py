@@ -97,6 +97,8 @@ class Training:
             if folder:
                 trainer.save_checkpoint(folder.checkpoint, weights_only=False)
                 folder.write_outcome(result)
+                if result.visits is not None:
+                    result.plot_visits(folder.path / "visits.png")
                 folder.write_figure(lambda path: result.plot(path, **self._plot), self._figure.format)
         self._say(result.summary["notes"][len(notes) :])
         return result

@@ -39,6 +39,7 @@ class Problems:
 
 class Setup:
     def __init__(self, recipe: Recipe, data: AgentData, problems: Problems | None = None) -> None:
+        recipe.fit_to(data)
         self.recipe, self.problem = recipe, (problems or Problems()).of(recipe, data)
         recipe.cooperation.prepare(self.problem.weights.to(self.problem.dtype))
         recipe.cooperation.examine(self.problem)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from fedsgd import checks
-from fedsgd.data import AgentData, Endless
+from fedsgd.data import AgentData
 from fedsgd.engines.base import EagerEngine
 from fedsgd.errors import DivergenceError, SettingError
 from fedsgd.training.curves import Curves, choose_metrics
@@ -59,7 +59,7 @@ class Simulation:
             problem,
             recipe.sampler,
             rule.factory,
-            lr=rule.chosen_lr,
+            chosen=rule.chosen,
             constraint=rule.constraint,
             slots=cooperation.slots,
         )
@@ -111,7 +111,7 @@ class Simulation:
         return {
             "model": self.problem.model.module,
             "loss": recipe.loss,
-            "data": source.transform if isinstance(source, Endless) else None,
+            "data": getattr(source, "transform", None) or getattr(source, "advance", None),
             "sampler": recipe.sampler,
             "optimizer": self.rule.factory,
             "cooperation": recipe.cooperation,

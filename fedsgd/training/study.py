@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import pandas as pd
 
 from fedsgd import checks
+from fedsgd.cooperation.on_graph import OnGraph
 from fedsgd.errors import DivergenceError, SettingError
 from fedsgd.parts import UNRECORDED
 from fedsgd.plot_settings import PlotSettings
@@ -70,6 +71,12 @@ class Study:
         ]
 
     @property
+    def abscissas(self) -> list[str]:
+        """What its figure can be drawn against."""
+        on_graphs = any(isinstance(cell.arguments.get("cooperation"), OnGraph) for cell in self.cells)
+        return ["step", *COSTS, *self.numeric_keys, *["spectral_gap"] * on_graphs]
+
+    @property
     def results(self) -> dict[str, Result]:
         """By the name of the cell."""
         return {cell.name: cell.result for cell in self.cells if cell.result}
@@ -113,7 +120,7 @@ class Study:
             last = (
                 cell.result.table().tail(1) if cell.result and cell.status == "finished" else pd.DataFrame()
             )
-            rows.append(self._headed(cell, last).assign(lr=cell.result and cell.result.lr))
+            rows.append(self._headed(cell, last).assign(lr=cell.result and cell.result.lr, **_gap(cell)))
         return _stacked(rows)
 
     @property
@@ -137,11 +144,18 @@ class Study:
         final = self.final.dropna(axis="columns", how="all")
         metrics = list(dict.fromkeys(name for result in self.results.values() for name in result.metrics))
         shown = [name for name in metrics if name in PREDICTED or name.startswith("test_")] or metrics
-        predictions = [column for kind, column in lines_of("msd", final.columns).items() if kind != "bound"]
+        predictions = [
+            column for kind, column in lines_of("msd", final.columns).items() if "bound" not in kind
+        ]
         rates = ["lr"] * ("optimizer.lr" not in self.keys)
         columns = [*self.keys, "status", *rates, *shown, "msd_stderr", *predictions]
         table = final[[column for column in columns if column in final]]
         return table.fillna(float("nan")).to_string(index=False, na_rep="", float_format="{:.4g}".format)
+
+
+def _gap(cell: Cell) -> dict[str, float]:
+    value = cell.result.summary.get("graph", {}).get("second_singular_value") if cell.result else None
+    return {} if value is None else {"spectral_gap": 1 - value}
 
 
 def _stacked(tables: list[pd.DataFrame]) -> pd.DataFrame:
@@ -196,7 +210,7 @@ def run_study(
     """Train the cells in turn. One that diverges or is refused is reported, and the others go on."""
     study, problems = Study(cells), Problems()
     figure = checks.filled(PlotSettings, dict(plot or {}), "plot.")
-    checks.choice("plot.x", figure.x, ("step", *COSTS, *study.numeric_keys))
+    checks.choice("plot.x", figure.x, study.abscissas)
     figure.chosen({name for cell in cells for name in metric_names(cell.arguments.get("metrics"))})
     # What suits the comparison may not suit each cell, whose own figure shows all that it has.
     own_figure = {name: value for name, value in (plot or {}).items() if name in ("y", "log_x", "theory")}

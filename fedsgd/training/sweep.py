@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedsgd import samplers
 from fedsgd.data import AgentData
 from fedsgd.errors import SettingError
 from fedsgd.parts import FACTORIES, HOMES, UNRECORDED, parameters
@@ -114,6 +115,8 @@ def sweep(
         }
         for kind in HOMES:
             part, changes = point.settings[kind], _below(kind, point.settings)
+            if kind == "sampler" and part is None and changes:
+                part = getattr(samplers, arguments["data"].default_sampler)
             # Cells with the same model and data must share the objects, to share the work on them.
             key = kind, id(part), *((name, id(value)) for name, value in changes.items())
             if key not in made:
