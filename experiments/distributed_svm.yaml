@@ -3,6 +3,7 @@ model: LinearSVM
 model.bias: false
 data: SyntheticSigns
 data.agents: 50
+sampler: FullBatch
 optimizer: MirrorDescent
 optimizer.mirror: entropic
 optimizer.domain: l1_ball
@@ -13,7 +14,7 @@ cooperation: TokenWalk
 cooperation.graph: double_ring
 cooperation.walk: metropolis
 steps: 1e4
-runs: 10
+runs: 6
 points: 20
 metrics: [excess_risk]
 sweep:

@@ -333,6 +333,20 @@ def test_no_bound_is_drawn_without_its_assumptions(settings, reason):
     assert any(reason in note for note in result.summary["notes"])
 
 
+def test_the_default_schedule_finds_the_optimum_of_unlike_agents():
+    """One agent's gradients are a hundred times the other's, which AdaGrad at each agent would even out."""
+    data = Arrays([[1.0], [10.0]], [1.0, -10.0], agent_ids=[0, 1])
+    for cooperation in (Federated(), Federated(keep_state=True), TokenWalk()):
+        result = train(
+            LinearRegression(bias=False),
+            data,
+            optimizer=MirrorDescent(radius=2),
+            cooperation=cooperation,
+            steps=1e5,
+        )
+        assert result.weights.item() == pytest.approx(-99 / 101, abs=0.01)
+
+
 def test_a_users_rule_can_ask_for_averaging():
     class Halving(Averaging):
         def update(self, param, grad, state, group):

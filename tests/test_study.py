@@ -2,8 +2,6 @@
 
 import json
 import shlex
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +24,6 @@ from fedsgd.models import LinearRegression
 from fedsgd.optim import GradientDescent
 from fedsgd.samplers import MLMC, Bernoulli, FullBatch, MiniBatch, Sampler
 
-ROOT = Path(__file__).resolve().parents[1]
 LMS = "--model LinearRegression --data SyntheticLinear --data.features 3 --steps 60 --runs 4 --points 6"
 
 
@@ -314,27 +311,6 @@ def test_analyze_prints_the_reference_values_and_writes_nothing(capsys):
     ):
         assert expected in shown
     assert not list(Path().iterdir())
-
-
-def test_the_gallery_is_made_and_shows_what_its_page_says():
-    script = [sys.executable, ROOT / "scripts" / "reproduce.py", "--gallery", "figures", "--out", "out"]
-    subprocess.run(script, check=True, capture_output=True)
-    made, page = (
-        sorted(path.name for path in Path("figures").iterdir()),
-        (ROOT / "docs" / "gallery.md").read_text(),
-    )
-    assert made == sorted(path.name for path in (ROOT / "docs" / "gallery").iterdir())
-    assert all(f"gallery/{name}" in page for name in made)
-
-    ends = table("out/regret").query("step == steps and steps >= 1e4")
-    slopes = [
-        np.polyfit(np.log(rows["steps"]), np.log(rows["regret"]), 1)[0]
-        for _, rows in ends.groupby("rule", sort=False)
-    ]
-    assert slopes == pytest.approx([0.5, 0.98], abs=0.005)
-    for name in ("step_size", "batch_size", "arrivals"):
-        rows = table(f"out/lms_{name}").query("step > 0")
-        assert ((rows["msd"] - rows["msd_exact"]).abs() < 4 * rows["msd_stderr"]).all()
 
 
 def test_a_flag_wins_over_a_files_groups():

@@ -1,5 +1,6 @@
 """Ergodic mirror descent, and the step sizes that cope with dependent samples."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -60,7 +61,8 @@ class MirrorDescent(Averaging):
         radius: Of the ball, or the simplex's sum. With only a domain, it is 1.
         box: In place of those, keep each weight within [low, high].
         q: Of the lq map. By default 1 + 1/ln(weights), which behaves like ℓ₁.
-        schedule: μ_t is lr/√Σ‖g‖², lr/√(τt) or lr/√(2τ − 1).
+        schedule: μ_t is lr/√Σ‖g‖², lr/√(τt) or lr/√(2τ − 1). By default it is the first, adagrad, unless
+            there is a mixing time, no bounded domain, or a model that several agents' optimizers share.
         mixing_time: τ, in steps. known takes the stream's own, and online estimates it from the gradients.
         gain: Multiplies the step size, also a default one.
         average: Whether training measures and returns the average rather than the last iterate.
@@ -75,17 +77,18 @@ class MirrorDescent(Averaging):
         radius: float | None = None,
         box: tuple[float, float] | None = None,
         q: float | None = None,
-        schedule: Literal["adagrad", "inverse_sqrt", "constant"] = "inverse_sqrt",
+        schedule: Literal["adagrad", "inverse_sqrt", "constant"] | None = None,
         mixing_time: float | Literal["known", "online"] = 1,
         gain: float = 1.0,
         average: bool = True,
     ) -> None:
-        checks.choice("optimizer.schedule", schedule, ("adagrad", "inverse_sqrt", "constant"))
+        if schedule is not None:
+            checks.choice("optimizer.schedule", schedule, ("adagrad", "inverse_sqrt", "constant"))
         if isinstance(mixing_time, str):
             checks.choice("optimizer.mixing_time", mixing_time, ("known", "online"))
         elif checks.positive("optimizer.mixing_time", mixing_time) < 1:
             raise SettingError(f"optimizer.mixing_time must be at least 1, got {mixing_time!r}")
-        if schedule != "inverse_sqrt" and mixing_time not in (
+        if schedule in ("adagrad", "constant") and mixing_time not in (
             (1,) if schedule == "adagrad" else {mixing_time} - {"online"}
         ):
             raise SettingError(f"optimizer.mixing_time {mixing_time!r} needs optimizer.schedule inverse_sqrt")
@@ -106,12 +109,17 @@ class MirrorDescent(Averaging):
     def mirror(self) -> Mirror:
         return mirror_of(self.param_groups[0]["mirror"], self.constraint(), self.param_groups[0]["q"])
 
+    def default_schedule(self) -> str:
+        """AdaGrad does best in the gallery, but it has no use for τ and needs a bounded domain."""
+        is_bounded = math.isfinite(self.mirror().extent(2))
+        return "adagrad" if is_bounded and self.param_groups[0]["mixing_time"] == 1 else "inverse_sqrt"
+
     def step_size(self, gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Any:
         """μ_t, from all of the gradient as one vector."""
         lr, time = group["gain"] * group["lr"], group["mixing_time"]
         if time == "known":
             raise SettingError("Outside fedsgd's training, optimizer.mixing_time must be a number or online")
-        if group["schedule"] == "adagrad":
+        if (group["schedule"] or self.default_schedule()) == "adagrad":
             state["sum"] = state.get("sum", 0) + self.mirror().dual_norm(gradient).square()
             return lr * torch.where(state["sum"] > 0, state["sum"].rsqrt(), 0)
         if time == "online":

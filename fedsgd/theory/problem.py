@@ -202,9 +202,16 @@ class Problem:
     def optimum(self, constraint: Constraint | None) -> Optimum:
         if self.process and self.process.follows_weights:
             return Optimum(reason="the samples depend on the weights, so there is no fixed risk")
-        optimum, note = self.recall(("optimum", constraint), partial(self._solved, constraint))
-        self.notes += [note] * bool(note)
-        return optimum
+        return self.recall(("optimum", constraint), partial(solve, self.risk, constraint))
+
+    def optimum_error(self, constraint: Constraint | None) -> float | None:
+        """About the MSD between the true optimum and that of a sample which stands in for the data."""
+        if self.is_exact or (first := self.optimum(constraint).weights) is None:
+            return None
+        second = self.recall(
+            ("second optimum", constraint), lambda: solve(self.risk_on(self._second_sample()), constraint)
+        )
+        return None if second.weights is None else (second.weights - first).square().sum().item() / 2
 
     def _second_sample(self) -> Rows:
         if isinstance(self.precise, Endless):
@@ -218,18 +225,3 @@ class Problem:
         report = getattr(self.precise, "report", None)
         with torch.no_grad():
             return report(self.evaluated, w.to(self.evaluated.dtype)) if report else {}
-
-    def _solved(self, constraint: Constraint | None = None) -> tuple[Optimum, str]:
-        optimum = solve(self.risk, constraint)
-        if optimum.weights is None:
-            lost = "msd" if optimum.risk is not None else "excess_risk or msd"
-            return optimum, f"There is no {lost}, because {optimum.reason}."
-        if not self.is_exact:
-            other = solve(self.risk_on(self._second_sample()), constraint).weights
-            if other is not None:
-                error = (other - optimum.weights).square().sum().item() / 2
-                return (
-                    optimum,
-                    f"The optimum is that of a fixed sample, so an msd below about {error:.1g} is its error.",
-                )
-        return optimum, ""

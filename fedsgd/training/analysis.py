@@ -178,6 +178,8 @@ def analyze(
     setup = Setup(checks.filled(Recipe, {"model": model, **settings}), data)
     problem, optimum = setup.problem, setup.optimum()
     analysis = Analysis(problem.model.size, target_metric, target, optimum.risk, notes=problem.notes)
+    if optimum.weights is None:
+        analysis.notes.append(f"There is no single optimum, because {optimum.reason}.")
     try:
         analysis.lr = assumptions.constant_lr(setup.recipe, setup.rule)
     except NoTheory as reason:

@@ -1,6 +1,7 @@
 """The model, the data, the sampler and the optimizer, as a cooperation sees them."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +32,7 @@ class StreamLearner(Unwatched):
         sampler: Sampler,
         optimizer: Factory,
         *,
-        chosen: dict[str, float],
+        chosen: dict[str, Any],
         constraint: Constraint | None,
         slots: int,
     ) -> None:

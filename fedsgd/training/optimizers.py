@@ -93,7 +93,7 @@ def example_optimizer(factory: Factory, model: FlatModel, given_model: Any) -> t
     return optimizer
 
 
-def fill_in(group: dict[str, Any], chosen: dict[str, float]) -> None:
+def fill_in(group: dict[str, Any], chosen: dict[str, Any]) -> None:
     group.update({name: value for name, value in chosen.items() if group[name] in (None, "known")})
 
 
@@ -105,7 +105,7 @@ class Stepper:
         factory: Factory,
         shapes: tuple[torch.Size, ...],
         attributes: Attributes,
-        chosen: dict[str, float],
+        chosen: dict[str, Any],
         w: Tensor,
     ) -> None:
         self.shapes = shapes

@@ -1,8 +1,9 @@
 """What a training needs to know about its optimizer before it starts."""
 
 import math
+from typing import Any
 
-from fedsgd.cooperation import Centralized, Federated
+from fedsgd.cooperation import Alone, Centralized, Federated, TokenWalk
 from fedsgd.errors import SettingError
 from fedsgd.optim import Averaging, GradientDescent, MirrorDescent, Optimizer, ProjectedSubgradient
 from fedsgd.theory.problem import Problem
@@ -39,8 +40,15 @@ class UpdateRule:
         self.moves_all_weights = sum(len(group["params"]) for group in example.param_groups) >= len(
             model.shapes
         )
+        self.chosen: dict[str, Any] = {}
+        if isinstance(example, MirrorDescent) and example.defaults["schedule"] is None:
+            # Agents that each scale their steps by their own gradients would pull towards another optimum.
+            is_own = isinstance(cooperation, Centralized | TokenWalk | Alone)
+            self.chosen["schedule"] = schedule = example.default_schedule() if is_own else "inverse_sqrt"
+            fill_in(example.param_groups[0], self.chosen)
+            problem.notes.append(f"No schedule was given, so it is {schedule}.")
         is_scheduled = isinstance(example, ProjectedSubgradient | MirrorDescent)
-        self._decays = is_scheduled and example.defaults["schedule"] != "constant"
+        self._decays = is_scheduled and example.param_groups[0]["schedule"] != "constant"
         self.constraint = example.constraint() if isinstance(example, Optimizer) else None
         if self.constraint:
             if not cooperation.suits_constraints:
@@ -52,7 +60,6 @@ class UpdateRule:
             self.constraint.project_([start])
             model.load(start)
 
-        self.chosen: dict[str, float] = {}
         if self.is_ours and any(group["lr"] is None for group in example.param_groups):
             self.chosen["lr"] = lr = self._default_lr(recipe, problem)
             if cooperation.updates:
@@ -84,7 +91,7 @@ class UpdateRule:
         return self._safe_lr(recipe, problem) if lr is None else float(f"{lr:.3g}")
 
     def _mirror_lr(self, example: MirrorDescent, recipe: Recipe, problem: Problem) -> float | None:
-        schedule, extent = example.defaults["schedule"], example.mirror().extent(problem.model.size)
+        schedule, extent = example.param_groups[0]["schedule"], example.mirror().extent(problem.model.size)
         if math.isinf(extent):
             if schedule == "adagrad":
                 raise SettingError(

@@ -44,6 +44,7 @@ class Simulation:
 
         self.curves = Curves(choose_metrics(setup), recipe.steps, recipe.points)
         self._budget_metrics()
+        self._note_references()
         # A user's own metric may bear a standard name, and the theory says nothing of that.
         named = (
             PREDICTED
@@ -98,6 +99,15 @@ class Simulation:
         if any(metric.rows for metric in self.curves.metrics.values()) and not self.problem.is_exact:
             self.notes.append(
                 f"The endless data is measured on a fixed sample of {self.problem.risk.rows:,} rows."
+            )
+
+    def _note_references(self) -> None:
+        if self.recipe.metrics is None and (optimum := self.setup.optimum()).weights is None:
+            lost = "msd" if optimum.risk is not None else "excess_risk or msd"
+            self.notes.append(f"There is no {lost}, because {optimum.reason}.")
+        if "msd" in self.curves.metrics and (error := self.problem.optimum_error(self.rule.constraint)):
+            self.notes.append(
+                f"The optimum is that of a fixed sample, so an msd below about {error:.1g} is its error."
             )
 
     def _weight_scale(self) -> float:
