@@ -1,7 +1,7 @@
 """Who is preferred to whom: as a partial order whose rankings are sampled, or as single comparisons."""
 
-import csv
 import re
+import unicodedata
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -23,8 +23,10 @@ from fedsgd.engines import Draw
 from fedsgd.errors import SettingError
 from fedsgd.objective import FlatModel
 
+from .tables import read_cells
+
 _BALLOT = re.compile(r"(\d+)\s*:((?:\s*(?:\d+|\{[\d,\s]*\})\s*(?:,|$))*)")
-_HEADERS = {("winner", "loser"), ("better", "worse")}
+_HEADERS = (("winner", "loser"), ("better", "worse"))
 
 
 @dataclass
@@ -82,6 +84,16 @@ def _from_pairs(pairs: Any) -> _Tally:
     ]:
         raise SettingError(f"Each preference must be a pair (better, worse), got {bad[0]!r}")
     items = dict.fromkeys(item for pair in listed for item in pair)
+    spellings: dict[str, Hashable] = {}
+    for item in items:
+        if (
+            first := spellings.setdefault(
+                unicodedata.normalize("NFKC", str(item)).casefold().strip(" ."), item
+            )
+        ) != item:
+            raise SettingError(
+                f"The items {first!r} and {item!r} look like one; spell them alike, or tell them apart"
+            )
     is_numbered = all(isinstance(item, int) for item in items)
     return _tally(
         [(winner, loser, 1) for winner, loser in listed], sorted(items) if is_numbered else items, {}
@@ -100,17 +112,14 @@ def _read(path: Path | None, pairs: Any) -> _Tally:
         if line.strip() and line.lstrip()[0] != "#"
     ]
     if not lines or not re.match(r"\d+\s*:", lines[0][1]):
-        separator = next((mark for mark in "\t;" if lines and mark in lines[0][1]), ",")
-        rows = [
-            [cell.strip() for cell in row]
-            for row in csv.reader((line for _, line in lines), delimiter=separator)
-        ]
-        rows = [row for row in rows if any(row)]
-        if not rows or tuple(cell.lower() for cell in rows[0]) not in _HEADERS:
+        cells = read_cells("data.path", path)[0]
+        header = cells.iloc[0].str.lower().tolist()
+        if not (titles := next((pair for pair in _HEADERS if set(pair) <= set(header)), None)):
             raise SettingError(
-                f"data.path: {path} must be a PrefLib file, or two columns under the heading winner,loser"
+                f"data.path: {path} must be a PrefLib file, or a table with the heading winner,loser"
             )
-        return _from_pairs(rows[1:])
+        rows = cells.iloc[1:, [header.index(title) for title in titles]].to_numpy().tolist()
+        return _from_pairs([row for row in rows if any(row)])
     ballots = list(_ballots(lines, path))
     stated = dict(re.findall(r"^#\s*NUMBER (ALTERNATIVES|VOTERS):\s*(\d+)", text, re.M))
     if int(stated.get("VOTERS", voters := sum(count for count, _ in ballots))) != voters:
@@ -129,7 +138,7 @@ class Preferences(AgentData):
     """Rankings that respect a partial order, from the chain of Karzanov and Khachiyan. For `Ranking`.
 
     Args:
-        path: A PrefLib file of ballots, or two columns under the heading winner,loser.
+        path: A PrefLib file of ballots, or a table with the columns winner and loser.
         pairs: In place of a file, (better, worse) pairs. Each counts as a ballot.
         majority: One item comes before another if at least this share of the ballots that compare them agree.
     """
@@ -213,7 +222,7 @@ class Comparisons(RowData):
     """One row for each time that a ballot puts one item above another. With `Ranking`, this is Bradley-Terry.
 
     Args:
-        path: A PrefLib file of ballots, or two columns under the heading winner,loser.
+        path: A PrefLib file of ballots, or a table with the columns winner and loser.
         pairs: In place of a file, (better, worse) pairs.
     """
 

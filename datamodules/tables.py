@@ -1,4 +1,4 @@
-"""Columns of numbers from a delimited text file."""
+"""Columns from a delimited text file."""
 
 import io
 import re
@@ -12,9 +12,12 @@ from fedsgd import files
 from fedsgd.errors import SettingError
 
 _MISSING = ("", "na", "n/a", "nan", "null", "none", "?")
+_SUMMARIES = [
+    form(word) for word in ("total", "sum", "mean", "average") for form in (str, str.title, str.upper)
+]
 
 
-def _cells(name: str, path: Path) -> tuple[pd.DataFrame, str]:
+def read_cells(name: str, path: Path) -> tuple[pd.DataFrame, str]:
     """Every cell as text, with blank lines kept and rows indexed by their line; and the separator."""
     text = files.read_text(name, path)
     body = text.lstrip("\n")
@@ -68,7 +71,7 @@ def _numbers(cells: pd.Series, separator: str) -> tuple[pd.Series, pd.Series]:
 
 def read_columns(name: str, path: Path, columns: Sequence[str | int]) -> pd.DataFrame:
     """These columns, by title or by position, as floats. Missing values and blank lines give NaN."""
-    cells, separator = _cells(name, path)
+    cells, separator = read_cells(name, path)
     header = cells.iloc[0].tolist()
     places = [_place(column, header, path) for column in columns]
     has_header = (
@@ -76,6 +79,10 @@ def read_columns(name: str, path: Path, columns: Sequence[str | int]) -> pd.Data
         or _numbers(cells.iloc[0, places], separator)[1].any()
         or header == [str(place) for place in range(max(2, len(header)))]  # As pandas names unnamed columns.
     )
+    if (sums := cells.iloc[1:].tail(5).isin(_SUMMARIES).any(axis="columns")).any():
+        raise SettingError(
+            f"{name}: line {sums.idxmax()} of {path} looks like a total, not a measurement; remove it"
+        )
     found = {}
     for place in places:
         column, title = cells.iloc[int(has_header) :, place], header[place] if has_header else str(place)

@@ -101,6 +101,7 @@ def test_a_series_is_split_in_time_and_scaled_by_its_past(saved):
         ("level\n1\n\n2\n\n3\n", "level", "blank line"),
         ("level\n1\n", "level", "only 1 values"),
         ("", 0, "not a table"),
+        ("day,level\n1,2\n2,3\nTotal,5\n", "level", "line 4 .* total"),
     ],
 )
 def test_a_doubtful_series_is_refused(saved, text, target, message):
@@ -170,7 +171,7 @@ def test_an_order_too_loose_to_count_is_sampled():
     [
         "# NUMBER VOTERS: 3\n2: 1,{2,3},4\n1: 4, 1\n",
         "\ufeff# TITLE: x\r\n\r\n1: 4,1\r\n2: 1,{3, 2},4\r\n",
-        "Winner;Loser\n1;2\n1;3\n2;4\n3;4\n;\n1;4\n1;4\n4;1\n",
+        "Loser;day;Winner\n2;a;1\n3;a;1\n4;b;2\n4;b;3\n;;\n4;c;1\n4;c;1\n1;c;4\n",
     ],
 )
 def test_preference_files(saved, text):
@@ -189,6 +190,7 @@ def test_preference_files(saved, text):
         ("winner,loser\nann,\n", "must be a pair"),
         ("winner,loser\nann,ann\n", "above itself"),
         ("3: 1\n", "compare no two"),
+        ("winner,loser\nann,bo\nAnn,cy\n", "look like one"),
     ],
 )
 def test_doubtful_preferences_are_refused(saved, text, message):
@@ -217,11 +219,22 @@ def test_real_graphs(shared, name, agents, edges, value):
 
 @pytest.mark.parametrize(
     "text",
-    ["10 2\n2 3\n", "\ufeffSource,Target,Weight\r\n2,3,0.5\r\n\r\n10,2,1\r\n", "# edges\n2\t10\n3\t2\n2\t3"],
+    [
+        "10 2\n2 3\n",
+        "1e+01 2.0 {'a': 1, 'b': 2}\n2 3 {}\n",
+        "w,to,from\n1,10,2\n1,2,3\n",
+        "\ufeffSource,Target,Weight\r\n2,3,0.5\r\n\r\n10,2,1\r\n",
+        "# edges\n2\t10\n3\t2\n2\t3",
+    ],
 )
 def test_edge_lists(saved, text):
     graph = graphs.resolved(saved(text))
     assert nx.utils.edges_equal(graph.edges, [(0, 1), (0, 2)])
+
+
+def test_an_unknown_heading_is_not_taken_for_an_edge(saved):
+    with pytest.raises(SettingError, match="line 1 has words"):
+        graphs.resolved(saved("here,there\n1,2\n"))
 
 
 def test_the_command_line_reads_a_series_in_order_and_repeats(saved, tmp_path, capsys):

@@ -1,6 +1,7 @@
 """Graphs from GML, GraphML and edge-list files."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from xml.etree.ElementTree import ParseError
 
@@ -9,22 +10,41 @@ import networkx as nx
 from fedsgd import files
 from fedsgd.errors import SettingError
 
-_HEADINGS = {("source", "target"), ("from", "to"), ("src", "dst"), ("u", "v"), ("node1", "node2")}
+_HEADINGS = (("source", "target"), ("from", "to"), ("src", "dst"), ("node1", "node2"))
+
+
+def _node(cell: str) -> int | str:
+    """Spreadsheets and NumPy write whole numbers as 1.0 and 1e+00."""
+    with suppress(ValueError):
+        if float(cell).is_integer():
+            return int(cell) if cell.isdecimal() else int(float(cell))
+    return cell
 
 
 def _edge_list(text: str) -> nx.Graph:
-    edges = []
-    for number, line in enumerate(text.split("\n"), start=1):
+    rows = {}
+    for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
+        line = re.sub(r"\{.*\}$", "", line)  # networkx writes an edge's attributes there.
         cells = [
-            cell.strip('" ')
-            for cell in re.split(r"[,;\t]" if re.search(r"[,;\t]", line) else r"\s+", line.strip())
+            cell.strip('" ') for cell in re.split(r"[,;\t]" if re.search(r"[,;\t]", line) else r"\s+", line)
         ]
-        if any(cells) and not line.lstrip().startswith(("#", "%")):
-            if len(cells) < 2 or not all(cells[:2]):
-                raise ValueError(f"line {number} does not name two nodes")
-            edges.append((cells[0], cells[1]))
-    edges = edges[bool(edges) and (edges[0][0].lower(), edges[0][1].lower()) in _HEADINGS :]
-    return nx.Graph(edges)
+        if any(cells) and not line.startswith(("#", "%")):
+            rows[number] = cells
+    header, places = [cell.lower() for cell in next(iter(rows.values()), [])], [0, 1]
+    if titles := next((pair for pair in _HEADINGS if set(pair) <= set(header)), None):
+        places = [header.index(title) for title in titles]
+        del rows[min(rows)]
+    edges = {}
+    for number, cells in rows.items():
+        if len(cells) <= max(places) or not all(cells[place] for place in places):
+            raise ValueError(f"line {number} does not name two nodes")
+        edges[number] = [_node(cells[place]) for place in places]
+    worded = [number for number, edge in edges.items() if str in map(type, edge)]
+    if 0 < len(worded) < len(edges):
+        raise ValueError(
+            f"line {worded[0]} has words for nodes, and others numbers. A heading must be source,target"
+        )
+    return nx.Graph(list(edges.values()))
 
 
 def read_graph(name: str, path: str | Path) -> nx.Graph:
