@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import partial
+from functools import cache, partial
 from itertools import combinations, product
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from torch import Tensor
 from fedsgd import checks, files
 from fedsgd.chains import Mixing, PartialOrder, wilson_bound
 from fedsgd.data import AgentData, Dependent, RowData, Rows
-from fedsgd.data.dependent import long_run
+from fedsgd.data.dependent import has_settled, long_run
 from fedsgd.data.sources import Batch
 from fedsgd.engines import Draw
 from fedsgd.errors import SettingError
@@ -94,9 +94,9 @@ def _from_pairs(pairs: Any) -> _Tally:
             raise SettingError(
                 f"The items {first!r} and {item!r} look like one; spell them alike, or tell them apart"
             )
-    is_numbered = all(isinstance(item, int) for item in items)
+    is_numbered = all(str(item).isdecimal() for item in items)
     return _tally(
-        [(winner, loser, 1) for winner, loser in listed], sorted(items) if is_numbered else items, {}
+        [(winner, loser, 1) for winner, loser in listed], sorted(items, key=int) if is_numbered else items, {}
     )
 
 
@@ -183,17 +183,24 @@ class Preferences(AgentData):
             ranking = order.advance(ranking, draw)
             return ranking, (ranking[places][None], shares)
 
-        def sampled(seed: int) -> np.ndarray:
-            def move(ranking: Tensor, agent: Tensor, w: Tensor, draw: Draw) -> tuple[Tensor, Batch]:
-                return order.advance(ranking, draw), (ranking[None], shares[:, 0])
+        def move(ranking: Tensor, agent: Tensor, w: Tensor, draw: Draw) -> tuple[Tensor, Batch]:
+            return order.advance(ranking, draw), (ranking[None], shares[:, 0])
 
-            gap = min(size**3 // 16, 10**6 // size) + 1
-            positions = long_run(
-                start, move, agents=1, w=shares, seed=seed, rows=2**13, gap=gap
-            ).features.argsort(1)
-            return torch.stack(
-                [(positions[:, [a]] < positions).double().mean(0) for a in range(size)]
-            ).numpy()
+        @cache
+        def sampled(seed: int) -> tuple[np.ndarray, bool]:
+            """How often each item comes before each other one, and whether the chains had mixed."""
+            rows = long_run(
+                start,
+                move,
+                agents=1,
+                w=shares,
+                seed=seed,
+                rows=2**13,
+                gap=min(size**3 // 16, 10**6 // size) + 1,
+            )
+            positions = rows.features.argsort(1)
+            ahead = [(positions[:, [a]] < positions).double().mean(0) for a in range(size)]
+            return torch.stack(ahead).numpy(), has_settled(replace(rows, features=positions))
 
         def law(precedence: np.ndarray) -> Rows:
             """The mean loss depends only on how often each pair occurs, so a single row holds it."""
@@ -210,11 +217,14 @@ class Preferences(AgentData):
             agents or 1,
             start,
             advance,
-            replace(law(sampled(seed) if exact is None else exact), notes=[note]),
-            second_law=None if exact is not None else lambda: law(sampled(seed + 1)),
+            replace(law(sampled(seed)[0] if exact is None else exact), notes=[note]),
+            second_law=None if exact is not None else lambda: law(sampled(seed + 1)[0]),
             mixing=partial(Mixing.of, partial(wilson_bound, size)),
             samples=partial(long_run, start, advance, agents=1, w=shares, seed=seed, rows=0, gap=size * 8),
             is_bounded=True,
+            no_risk=""
+            if exact is not None or sampled(seed)[1]
+            else "the rankings are too many to count, and mix too slowly to sample",
         )
 
 

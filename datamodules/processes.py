@@ -1,7 +1,9 @@
 """Samples that depend on each other: a vector autoregression, and any process of the user's own."""
 
 import copy
+import inspect
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
@@ -14,10 +16,10 @@ from torch import Tensor
 from fedsgd import checks
 from fedsgd.chains import Mixing
 from fedsgd.data import AgentData, Dependent, Endless
-from fedsgd.data.dependent import long_run
+from fedsgd.data.dependent import has_settled, long_run
 from fedsgd.data.gaussian import Colouring
 from fedsgd.data.sources import Batch
-from fedsgd.engines import Draw, loop
+from fedsgd.engines import Draw, loop, trees
 from fedsgd.engines.randomness import setup_generator
 from fedsgd.errors import SettingError
 from fedsgd.parts import called_with, wants
@@ -67,6 +69,14 @@ class Process(AgentData):
         own.trainer = None
         first = self.initial if callable(self.initial) else own.start
         transition = self.transition or own.advance
+        try:
+            inspect.signature(transition).bind(
+                None, None, **{name: None for name in ("agent", "w") if wants(transition, name)}
+            )
+        except TypeError as error:
+            raise SettingError(
+                f"A transition takes (state, draw), and may take agent and w: {error}"
+            ) from None
         if wants(transition, "w") and self.size is None:
             raise SettingError("The process takes w, so data.size must give the model's number of weights")
 
@@ -83,7 +93,14 @@ class Process(AgentData):
             return outcome[0], (features.reshape(1, *(features.shape or (1,))), target[None])
 
         agent, w = torch.tensor(0), torch.zeros(self.size or 0, dtype=torch.float64)
-        width = advance(start(agent, Draw(0)), agent, w, Draw(1))[1][0].numel()
+        following, (features, _) = advance(state := start(agent, Draw(0)), agent, w, Draw(1))
+        if (before := trees.layout(trees.tensors(state))) != (
+            after := trees.layout(trees.tensors(following))
+        ):
+            raise SettingError(
+                f"The process's first state, data.initial, must be like the next, but {before} became {after}"
+            )
+        width = features.numel()
         sample = partial(
             long_run,
             start,
@@ -91,9 +108,12 @@ class Process(AgentData):
             agents=(agents or 1) if wants(first, "agent") or wants(transition, "agent") else 1,
             w=w,
             rows=min(_SAMPLE_ROWS, _SAMPLE_VALUES // width) if not wants(transition, "w") else 0,
-            gap=max(_SAMPLE_GAP, (self.mixing_time or 0) // 16),
         )
-        law = sample(seed=seed)
+        law, no_risk = sample(seed=seed, gap=(gap := max(_SAMPLE_GAP, (self.mixing_time or 0) // 16))), ""
+        if wants(transition, "w"):
+            no_risk = "the samples depend on the weights"
+        elif not has_settled(law) and not has_settled(law := sample(seed=seed, gap=(gap := 32 * gap))):
+            no_risk = "the process did not settle in the runs that were to measure it; see data.mixing_time"
         if not (law.features.isfinite().all() and law.targets.isfinite().all()):
             raise SettingError("The process's samples become infinite or NaN, so it has no stationary law")
         time = self.mixing_time
@@ -102,9 +122,10 @@ class Process(AgentData):
             start,
             advance,
             law,
-            second_law=partial(sample, seed=seed + 1),
+            second_law=partial(sample, seed=seed + 1, gap=gap),
             mixing=None if time is None else lambda: Mixing(np.array([time]), np.array([0.25])),
             follows_weights=wants(transition, "w"),
+            no_risk=no_risk,
         )
 
 
@@ -115,10 +136,11 @@ def _laplace(uniform: Tensor) -> Tensor:
 
 
 def _forgetting_time(matrices: np.ndarray) -> Mixing:
-    """The first power of two, or the width, after which a quarter of the state is left at most."""
-    width = matrices.shape[-1]
-    if not np.linalg.matrix_power(matrices, width).any():
-        return Mixing.exactly_after(width)
+    """The steps after which nothing of the state is left, or else about those that leave a quarter."""
+    powers = range(1, matrices.shape[-1] + 1)
+    place = bisect_left(powers, True, key=lambda power: not np.linalg.matrix_power(matrices, power).any())
+    if place < len(powers) and abs(np.linalg.matrix_power(matrices, place)).max() > 1e-200:  # No underflow.
+        return Mixing.exactly_after(powers[place])
     steps = 1
     while np.linalg.norm(np.linalg.matrix_power(matrices, steps), 2, axis=(1, 2)).max() > 0.25:
         steps += 1 + steps // 16

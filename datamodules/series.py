@@ -29,7 +29,8 @@ class TimeSeries(RowData):
         lags: How many earlier values are features.
         columns: Other columns, whose earlier values are features too.
         missing: Numbers that stand for a missing value, such as [-200].
-        standardize: Whether features get mean 0 and variance 1 on the training rows. Targets do not.
+        standardize: Whether features get mean 0 and variance 1, and targets mean 0, on the training rows.
+        test_fraction: The share of rows that is held out, from the end.
     """
 
     default_sampler = "Sequential"
@@ -39,7 +40,7 @@ class TimeSeries(RowData):
         path: str | Path,
         target: int | str = -1,
         lags: int = 1,
-        columns: Sequence[int | str] = (),
+        columns: Sequence[int | str] | int | str = (),
         missing: float | Sequence[float] = (),
         standardize: bool = True,
         test_fraction: float = 0.0,
@@ -52,7 +53,7 @@ class TimeSeries(RowData):
             target,
             checks.count("data.lags", lags),
         )
-        self.columns, self.missing = [columns] if isinstance(columns, str) else list(columns), missing
+        self.columns, self.missing = [columns] if isinstance(columns, int | str) else list(columns), missing
         self.standardize = checks.switch("data.standardize", standardize)
 
     def held_out(self, rows: int, count: int, seed: int) -> np.ndarray:
@@ -84,6 +85,7 @@ class TimeSeries(RowData):
     def create(self, agents: int | None, seed: int) -> Rows:
         raw = super().create(agents, seed)
         scale = raw.standardiser() if self.standardize else lambda features: features
+        level = raw.targets.mean().item() if self.standardize else 0.0
 
         def report(model: FlatModel, w: Tensor) -> dict[str, Any]:
             """The coefficients in the series' own units, if the model is affine."""
@@ -96,7 +98,7 @@ class TimeSeries(RowData):
                     raw.features[:: 1 + len(raw.features) // 16],
                 ]
             )
-            outputs = model.output(w, scale(points).to(w.dtype)).double().flatten()
+            outputs = model.output(w, scale(points).to(w.dtype)).double().flatten() + level
             if len(outputs) != len(points):
                 return {}
             slopes = (outputs[1 : width + 1] - outputs[0]) / lengths
@@ -107,4 +109,6 @@ class TimeSeries(RowData):
                 return {}
             return {"autoregression": {"intercept": intercept.item(), "coefficients": slopes.tolist()}}
 
-        return replace(raw.converted(lambda features, targets: (scale(features), targets)), report=report)
+        return replace(
+            raw.converted(lambda features, targets: (scale(features), targets - level)), report=report
+        )

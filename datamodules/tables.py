@@ -39,6 +39,18 @@ def read_cells(name: str, path: Path) -> tuple[pd.DataFrame, str]:
             "Is there a title above it, or are there decimal commas?"
         ) from error
     cells.index += 1 + len(text) - len(body)
+    if separator == "," and re.fullmatch(r"\S+ +-?\d+,\d+", first.strip()):
+        raise SettingError(
+            f"{name}: in {path}, the comma of {first!r} may part columns or mark decimals; add a header"
+        )
+    is_empty = cells.fillna("") == ""
+    if (
+        len(separator) > 1
+        and (is_short := is_empty.any(axis="columns") & ~is_empty.all(axis="columns")).any()
+    ):
+        raise SettingError(
+            f"{name}: line {is_short.idxmax()} of {path} lacks a value, and spaces cannot show which"
+        )
     return cells.fillna("").apply(lambda column: column.str.strip()), separator
 
 
@@ -74,15 +86,23 @@ def read_columns(name: str, path: Path, columns: Sequence[str | int]) -> pd.Data
     cells, separator = read_cells(name, path)
     header = cells.iloc[0].tolist()
     places = [_place(column, header, path) for column in columns]
+    numbered = [str(place) for place in range(max(2, len(header)))]  # As pandas heads unnamed columns.
     has_header = (
         any(_position(column) is None for column in columns)
         or _numbers(cells.iloc[0, places], separator)[1].any()
-        or header == [str(place) for place in range(max(2, len(header)))]  # As pandas names unnamed columns.
+        or header in (numbered, ["", *numbered[:-1]])
     )
     if (sums := cells.iloc[1:].tail(5).isin(_SUMMARIES).any(axis="columns")).any():
         raise SettingError(
             f"{name}: line {sums.idxmax()} of {path} looks like a total, not a measurement; remove it"
         )
+    whole = cells.apply(lambda column: column.str.fullmatch(r"-?\d+|")).all(axis=None)
+    if separator == "," and len(header) == 2 and not has_header and whole:
+        firsts = pd.to_numeric(cells[0], errors="coerce").dropna()
+        if not (firsts.diff().iloc[1:] > 0).all():  # As a column of times would be.
+            raise SettingError(
+                f"{name}: the commas of {path} may part columns or mark decimals; add a header"
+            )
     found = {}
     for place in places:
         column, title = cells.iloc[int(has_header) :, place], header[place] if has_header else str(place)

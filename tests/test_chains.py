@@ -22,8 +22,7 @@ SEEDS = st.integers(0, 10**6)
 
 
 def walk(graph, lazy=True):
-    matrix = graphs.metropolis_hastings(graphs.adjacency(graph, len(graph)), np.ones(len(graph)))
-    return (matrix + sparse.eye_array(len(graph))) / 2 if lazy else matrix
+    return graphs.walk_matrix(graph, walk="lazy" if lazy else "metropolis")
 
 
 def distance_after(matrix, steps):
@@ -121,6 +120,17 @@ def test_the_queue_has_its_known_spectrum_and_law():
     np.testing.assert_allclose(chain.stationary @ chain.matrix, chain.stationary)
     long = Chain(Queue.chain(2000, 0.5, 0.2).matrix).stationary
     assert (long[-1], long[-200] / long[-1]) == pytest.approx((0.6, 0.4**199), rel=1e-9, abs=0)
+
+
+def test_very_rare_states():
+    chain = Queue.chain(100, 0.2, 0.3)
+    climbs = chain.stationary.cumsum()[:-1] / (0.2 * chain.stationary[:-1])
+    assert chains.hitting_times(chain.matrix, 99)[0] == pytest.approx(climbs.sum(), rel=1e-9)
+    matrix = 0.3 * np.eye(200, k=2) + 0.1 * np.eye(200, k=-1)
+    matrix += np.diag(1 - matrix.sum(1))
+    law = Chain(matrix).stationary
+    np.testing.assert_allclose(law @ matrix, law, rtol=1e-9)
+    assert 0 < law[0] < 1e-100
 
 
 def test_the_age_chain_mixes_algebraically():

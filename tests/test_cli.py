@@ -211,7 +211,7 @@ def test_a_users_own_file_gives_a_model_and_an_optimizer():
         ("--stpes 5", "Did you mean --steps?"),
         ("--cooperation.local_step 5", "Did you mean --cooperation.local_steps?"),
         ("--cooperation Fedrated", "Did you mean Federated?"),
-        ("--cooperation TokenWalk --cooperation.graph rign", "cooperation.graph must be one of"),
+        ("--cooperation TokenWalk --cooperation.graph rign", "cooperation.graph must be a file or one of"),
         ("--optimizer nowhere.Rule", "cannot import nowhere.Rule"),
         ("--model.bias maybe", "model.bias"),
         ("--engine gpu", "engine"),

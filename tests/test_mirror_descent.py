@@ -147,6 +147,7 @@ def test_the_engines_agree(settings, cooperation):
     def on(engine):
         optimizer = MirrorDescent(lr=0.3, **{"schedule": "inverse_sqrt", **settings})
         part = Federated(2, 0.6, keep_state=True) if cooperation is Federated else TokenWalk()
+        part = Alone() if cooperation is Federated and settings.keys() & {"schedule", "mixing_time"} else part
         return train(
             optimizer=optimizer,
             cooperation=part,
@@ -345,6 +346,38 @@ def test_the_default_schedule_finds_the_optimum_of_unlike_agents():
             steps=1e5,
         )
         assert result.weights.item() == pytest.approx(-99 / 101, abs=0.01)
+
+
+@pytest.mark.parametrize("settings", [{"schedule": "adagrad"}, {"mixing_time": "online"}])
+def test_steps_that_adapt_at_each_agent_are_refused(settings):
+    with pytest.raises(SettingError, match="miss the optimum"):
+        train(optimizer=MirrorDescent(radius=1, **settings), cooperation=Federated(keep_state=True))
+
+
+def test_a_long_average_in_float32_keeps_improving():
+    settings = {"optimizer": MirrorDescent(radius=5), "steps": 1e7, "metrics": ["msd"]}
+    single, double = (
+        train(**settings, dtype=dtype).summary["final"]["msd"] for dtype in ("float32", "float64")
+    )
+    assert single == pytest.approx(double, rel=0.05)
+
+
+def test_a_subclass_changes_the_direction_and_is_told_that_it_has_no_update():
+    class Reversed(MirrorDescent):
+        def direction(self, gradient, state, group):
+            return -gradient
+
+    class Idle(MirrorDescent):
+        def update(self, param, grad, state, group):
+            pass
+
+    forth, back = (
+        train(optimizer=kind(radius=1, average=False), steps=1, engine="fused")
+        for kind in (MirrorDescent, Reversed)
+    )
+    torch.testing.assert_close(forth.weights, -back.weights)
+    with pytest.raises(SettingError, match="never be called"):
+        train(optimizer=Idle(radius=1))
 
 
 def test_a_users_rule_can_ask_for_averaging():

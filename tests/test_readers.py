@@ -66,6 +66,7 @@ def test_sunspots_in_time_order(shared):
         ('\n"day";"level, m"\n1;1,5\n2;2\n3;4\n4;-200\n5;8\n6;7\n7;3', "level, m"),
         ("1\t1,5\n2\t2\n3\t4\n4\t?\n5\t8\n6\t7\n7\t3\n", -1),
         (" 1  1.5\n 2  2\n 3  4\n 4  nan\n 5  8\n 6  7\n 7  3\n", "1"),
+        (",0\n1,1.5\n2,2\n3,4\n4,\n5,8\n6,7\n7,3\n", -1),
         ("water level\n1.5\n2\n4\n\n8\n7\n3\n", 0),
         ("0,1\n1,1.5\n2,2\n3,4\n4,\n5,8\n6,7\n7,3\n", 1),
     ],
@@ -79,7 +80,7 @@ def test_windows_never_join_across_a_gap(saved, text, target, name):
 def test_a_series_is_split_in_time_and_scaled_by_its_past(saved):
     path = saved("a,b\n" + "".join(f"{step},{step**2}\n" for step in range(11)))
     rows = TimeSeries(path, "a", columns=["b"], test_fraction=0.2, agents=2).source()
-    assert (rows.targets.tolist(), rows.sizes.tolist(), rows.test[1].tolist()) == (
+    assert ((rows.targets + 4.5).tolist(), rows.sizes.tolist(), (rows.test[1] + 4.5).tolist()) == (
         [*range(1, 9)],
         [4, 4],
         [9, 10],
@@ -101,6 +102,9 @@ def test_a_series_is_split_in_time_and_scaled_by_its_past(saved):
         ("level\n1\n\n2\n\n3\n", "level", "blank line"),
         ("level\n1\n", "level", "only 1 values"),
         ("", 0, "not a table"),
+        ("5,123\n4,5\n6,25\n", -1, "part columns or mark decimals"),
+        ("2001 10,5\n2002 11,25\n", -1, "part columns or mark decimals"),
+        ("year temp rain\n2001 9 600\n2002   650\n2003 8 700\n", "temp", "line 3 .* lacks a value"),
         ("day,level\n1,2\n2,3\nTotal,5\n", "level", "line 4 .* total"),
     ],
 )
@@ -154,6 +158,19 @@ def test_the_rankings_of_the_unanimous_order_are_counted(shared):
     )
     order = chains.PartialOrder(range(30), pairs[counts == 9].tolist())
     assert (order.before.sum(), order.count()) == (330, 35795092772736)
+
+
+def test_the_default_step_suits_comparisons_that_say_little(shared):
+    data = Comparisons(shared / "preferences" / "berkley00017-00000001.toi")
+    excess = train(Ranking(), data, runs=50, metrics=["excess_risk"]).curves["excess_risk"]
+    assert excess.iloc[-1] < 0.3 * excess.iloc[0]
+
+
+def test_a_series_says_when_it_was_not_read_to_its_end(saved):
+    result = train(
+        LinearRegression(), TimeSeries(saved("".join(f"{step % 7}\n" for step in range(51)))), steps=20
+    )
+    assert any("only 20 of the 50 rows" in note for note in result.summary["notes"])
 
 
 def test_an_order_too_loose_to_count_is_sampled():
@@ -235,6 +252,8 @@ def test_edge_lists(saved, text):
 def test_an_unknown_heading_is_not_taken_for_an_edge(saved):
     with pytest.raises(SettingError, match="line 1 has words"):
         graphs.resolved(saved("here,there\n1,2\n"))
+    with pytest.raises(SettingError, match="looks like a matrix"):
+        graphs.resolved(saved("0 1 1\n1 0 1\n1 1 0\n"))
 
 
 def test_the_command_line_reads_a_series_in_order_and_repeats(saved, tmp_path, capsys):
@@ -255,4 +274,4 @@ def test_the_command_line_reads_a_series_in_order_and_repeats(saved, tmp_path, c
     main(["train", "--config", str(tmp_path / "a" / "config.yaml"), "--out", str(tmp_path / "b")])
     shown = capsys.readouterr().out
     assert shown.count("· Sequential ·") == 2
-    assert shown.count(f"coefficients {2 * np.cos(1):.5g}") == 2
+    assert shown.count(f"coefficients {2 * np.cos(1):.5g}") == 4

@@ -246,6 +246,37 @@ def test_a_process_in_plain_python_still_trains():
     assert result.summary["final"]["msd"] < 1e-8
 
 
+@pytest.mark.parametrize("compiles", [True, False])
+def test_a_slow_process_gets_a_right_reference_or_none(compiles):
+    def transition(state, draw):
+        state = (
+            0.999 * (state if compiles else torch.tensor(state.numpy()))
+            + math.sqrt(1 - 0.999**2) * draw.normal()
+        )
+        return state, state, state**2 + state
+
+    result = train(LinearRegression(), Process(transition, initial=5.0), steps=2, metrics=None)
+    if compiles:
+        assert result.optimum.tolist() == pytest.approx([1, 1], abs=0.15)
+    else:
+        assert result.metrics == []
+        assert any("did not settle" in note for note in result.summary["notes"])
+
+
+@pytest.mark.parametrize(("matrix", "time"), [(0, 1), (np.eye(6, k=-2), 3), (0.5, 2)])
+def test_an_autoregression_knows_how_soon_it_forgets(matrix, time):
+    assert Autoregression(6, matrix=matrix).source().mixing().time() == time
+
+
+@pytest.mark.parametrize("optimizer", [GradientDescent, fedsgd.optim.MirrorDescent(radius=5)])
+def test_mcsag_is_safe_by_default_on_noisy_gradients(optimizer):
+    data = SyntheticLinear(50, rows=200, agents=2)
+    excess = train(
+        data=data, cooperation=MCSAG(), optimizer=optimizer, steps=50_000, metrics=["excess_risk"]
+    ).curves["excess_risk"]
+    assert excess.iloc[-1] < 0.01 * excess.iloc[0]
+
+
 def test_monte_carlo_em_follows_the_iterate():
     observed = torch.tensor([0.5, 1.0, 4.5], dtype=torch.float64)
 
@@ -258,7 +289,7 @@ def test_monte_carlo_em_follows_the_iterate():
     result = train(LinearRegression(bias=False), data, **settings, metrics=None)
     assert result.metrics == []
     assert result.weights.mean().item() == pytest.approx(2 * (1 - (1 - lr / 2) ** 10), abs=0.012)
-    with pytest.raises(SettingError, match="no fixed risk"):
+    with pytest.raises(SettingError, match="depend on the weights"):
         train(LinearRegression(bias=False), data, metrics=["risk"])
     assert train(LinearRegression(bias=False), data, metrics=[("gap", MSD([2.0]))]).curves["gap"][0] == 4
 
@@ -318,7 +349,7 @@ def test_tokens_average_their_noise_away():
 
 def test_mcsag_is_its_recursion_and_reaches_the_optimum():
     cycle = np.roll(np.eye(4), 1, 1)
-    found = train_four_agents(None, cooperation=MCSAG(transition=cycle), steps=11)
+    found = train_four_agents(None, cooperation=MCSAG(transition=cycle), sampler=FullBatch(), steps=11)
     first = int(np.argmin(found.visits) + 1) % 4
     assert found.lr == pytest.approx(1 / (2 * 4 * 3), rel=2e-3)
     w, latest, seen = 0.0, np.zeros(4), np.zeros(4)

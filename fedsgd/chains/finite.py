@@ -48,6 +48,8 @@ def read_transition(name: str, path: str | Path) -> np.ndarray:
 
 
 def _stochastic(name: str, transition: Any) -> sparse.csr_array:
+    if hasattr(transition, "edges"):
+        raise SettingError(f"{name} must be a matrix. For a walk on a graph, see fedsgd.graphs.walk_matrix")
     if isinstance(transition, str | Path):
         transition = read_transition(name, transition)
     matrix = transition if sparse.issparse(transition) else checks.numbers(name, transition)
@@ -79,13 +81,18 @@ def _stationary_law(name: str, matrix: sparse.csr_array) -> np.ndarray:
             f"{name} has no single stationary law, so no one risk to minimise: "
             f"states {first} and {second} can never reach each other"
         )
-    # Give one recurrent state the mass 1. The balance equations of the others then have one solution.
-    anchor, *others = closed[0]
-    law = np.zeros(matrix.shape[0])
-    law[anchor] = 1
-    if others:
-        balance = sparse.eye_array(len(others)) - matrix[others][:, others].T
-        law[others] = spsolve(sparse.csc_array(balance), matrix[[anchor]][:, others].toarray().ravel())
+
+    def relative_to(anchor: int, damping: float = 0.0) -> np.ndarray:
+        """With the mass 1 on one recurrent state, the balance equations of the others have one solution."""
+        law, others = np.zeros(matrix.shape[0]), closed[0][closed[0] != anchor]
+        law[anchor] = 1
+        if len(others):
+            balance = (1 + damping) * sparse.eye_array(len(others)) - matrix[others][:, others].T
+            law[others] = spsolve(sparse.csc_array(balance), matrix[[anchor]][:, others].toarray().ravel())
+        return law
+
+    # They are well conditioned only around a common state, so a damped solution first finds one.
+    law = relative_to(int(relative_to(closed[0][0], damping=1e-12).argmax())).clip(0)
     return law / law.sum()
 
 

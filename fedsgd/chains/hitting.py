@@ -40,14 +40,23 @@ def future_sums(chain: Chain, centred: np.ndarray) -> np.ndarray:
     return sums - chain.stationary @ sums
 
 
+def _to_each(chain: Chain, solve: Callable[[np.ndarray], np.ndarray], targets: np.ndarray) -> np.ndarray:
+    """(Z_jj − Z_ij)/Π_j. Solving for the time to a rare target directly would be far worse conditioned."""
+    columns, shares = np.arange(len(targets)), chain.stationary[targets]
+    indicators = np.tile(-shares, (chain.states, 1))
+    indicators[targets, columns] += 1
+    sums = solve(indicators)
+    return (sums[targets, columns] - sums) / shares
+
+
 def hitting_times(transition: Any, target: int) -> np.ndarray:
     """The mean number of steps from each state to `target`."""
     chain = as_chain(transition)
     if checks.count("target", target, least=0) >= chain.states:
         raise SettingError(f"target is {target}, but the states are 0 to {chain.states - 1}")
-    if target in chain.structure.transient:
-        raise SettingError(f"State {target} is transient, so the chain may never reach it")
-    return _until(chain, target)(np.ones(chain.states))
+    if not chain.stationary[target]:
+        raise SettingError(f"State {target} is transient or too rare, so the chain may never reach it")
+    return _to_each(chain, _until(chain, int(chain.stationary.argmax())), np.array([target]))[:, 0]
 
 
 def longest_hitting_time(transition: Any) -> float:
@@ -57,11 +66,6 @@ def longest_hitting_time(transition: Any) -> float:
         raise SettingError(f"Hitting times between all pairs are limited to {_MOST_STATES:,} states")
     if not chain.structure.is_irreducible or not chain.stationary.min() > 0:
         return math.inf
-    solve, law, longest = _until(chain, int(chain.stationary.argmax())), chain.stationary, 0.0
-    for targets in np.array_split(np.arange(chain.states), math.ceil(chain.states / 512)):
-        columns = np.arange(len(targets))
-        indicators = np.tile(-law[targets], (chain.states, 1))
-        indicators[targets, columns] += 1
-        sums = solve(indicators)
-        longest = max(longest, ((sums[targets, columns] - sums.min(0)) / law[targets]).max())
-    return float(longest)
+    solve = _until(chain, int(chain.stationary.argmax()))
+    blocks = np.array_split(np.arange(chain.states), math.ceil(chain.states / 512))
+    return float(max(_to_each(chain, solve, targets).max() for targets in blocks))

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import networkx as nx
 import numpy as np
 import torch
 from scipy import sparse
@@ -19,7 +20,7 @@ _SPECTRUM_UP_TO = 20_000  # Agents. With more, it could take longer than the tra
 class OnGraph(Cooperation):
     """
     Args:
-        graph: A name such as ring, a file, or from Python any connected networkx graph.
+        graph: ring, path, star, grid, complete, double_ring, expander, a file, or a networkx graph.
         reweight: Scale agent k's gradient by p_k/π_k, where π_k is the weight that the graph gives
             it. Without this the method minimises Σ π_k·J_k, not the risk that is measured.
     """
@@ -49,6 +50,14 @@ class OnGraph(Cooperation):
             weights / torch.tensor(self.law).to(weights) if self.reweight else torch.ones_like(weights)
         )
         self.amplification = float(self.scales.max())
+
+    def named_graph(self) -> nx.Graph:
+        """The links, with each agent's node in the given graph as its `label`."""
+        graph = nx.from_scipy_sparse_array(self.links)
+        if not isinstance(given := self._network, str):
+            labels = (given.nodes[node].get("label", node) for node in graphs.agents_of(given))
+            nx.set_node_attributes(graph, dict(enumerate(labels)), "label")
+        return graph
 
     def scaled_gradient(self, w: Tensor, agent: Tensor) -> Gradient:
         gradient = self.learner.gradient(w, agent)

@@ -32,7 +32,7 @@ class TokenWalk(OnGraph):
     The optimizer's state travels with the token. The first holder is drawn from the stationary law.
 
     Args:
-        graph: A name such as ring, a file, or from Python any connected networkx graph.
+        graph: ring, path, star, grid, complete, double_ring, expander, a file, or a networkx graph.
         walk: `metropolis` visits the agents as `target` says. `lazy` is the same walk, but stays put
             half of the time, so it is never periodic. `plain` goes to a random neighbour.
         reweight: Scale agent k's gradient by p_k/π_k, where π is the walk's stationary law.
@@ -102,12 +102,7 @@ class TokenWalk(OnGraph):
     def matrix_and_law(self, links: sparse.csr_array) -> tuple[sparse.csr_array, np.ndarray]:
         if self._given:
             return self._given.matrix, self._given.stationary
-        if self.walk == "plain" and self.agents > 1:
-            return graphs.plain_walk(links), np.diff(links.indptr) / links.nnz
-        matrix = graphs.metropolis_hastings(links, aim := self._aim())
-        if self.walk == "lazy":
-            matrix = sparse.csr_array(sparse.eye_array(self.agents) + matrix) / 2
-        return matrix, aim / aim.sum()
+        return graphs.walk_and_law(links, self.walk, self._aim())
 
     def prepare(self, weights: Tensor) -> None:
         super().prepare(weights)

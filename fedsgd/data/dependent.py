@@ -41,8 +41,10 @@ class Dependent:
     cost: int = 1
     #: Whether no sample has a steeper loss than the law's rows have.
     is_bounded: bool = False
-    #: Whether the samples depend on the weights, so that there is no fixed risk.
+    #: Whether the samples depend on the weights.
     follows_weights: bool = False
+    #: Why the law is no guide to the risk, if it is not.
+    no_risk: str = ""
 
     def rows(self, agent: Tensor) -> Tensor:
         return torch.tensor(ENDLESS_ROWS)
@@ -99,10 +101,19 @@ class Cursor:
         return batch
 
 
+def has_settled(rows: Rows) -> bool:
+    """Whether the halves of `long_run`'s chains differ little, next to the spread of all their samples."""
+    values = torch.cat([x.reshape(len(x), -1).double() for x in (rows.features, rows.targets)], dim=1)
+    chains = values.view(rows.agents, _CHAINS, -1, values.shape[1])
+    halves = chains[:, :, : chains.shape[2] // 2 * 2].unflatten(2, (2, -1)).flatten(1, 2)
+    between, total = halves.mean(2).var(1).mean(0), halves.flatten(1, 2).var(1).mean(0)
+    return bool((between <= (0.05 + 3 / halves.shape[2]) * total + 1e-24 * values.square().mean(0)).all())
+
+
 def long_run(
     start: Start, advance: Advance, *, agents: int, w: Tensor, seed: int, rows: int, gap: int
 ) -> Rows:
-    """About `rows` samples in all, some `gap` steps apart, from several chains that have settled."""
+    """About `rows` samples in all, some `gap` steps apart, from several chains."""
 
     def engine_for(
         count: int, gap: int, make: Callable[[Callable[[], None]], Engine]
@@ -133,13 +144,13 @@ def long_run(
 
         return make(lambda: loop(agents, follow, None)), samples
 
-    count = max(16 if agents > 1 else 4, rows // (_CHAINS * agents))
+    count = max(32 if rows else 4, rows // (_CHAINS * agents))
     try:
         engine, samples = engine_for(
             count, gap, lambda program: FusedEngine(program, _CHAINS, seed, {"data": advance})
         )
     except Untraceable:
-        count = max(4, count // 32)
+        count = min(count, max(32, count // 32))
         engine, samples = engine_for(count, 2, lambda program: EagerEngine(program, _CHAINS, seed))
     engine()
     # From (chains, agents × count, 1, …) to each agent's rows in turn.

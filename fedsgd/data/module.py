@@ -57,6 +57,8 @@ class AgentData(LightningDataModule):
 
     def source(self, seed: int = 0, agents: int | None = None) -> Source:
         """The samples. The arguments serve where this module's own `seed` and `agents` are None."""
+        if not hasattr(self, "agents"):
+            raise SettingError(f"{type(self).__name__}.__init__ must call super().__init__(**kwargs)")
         return self.create(self.agents or agents, seed if self.seed is None else self.seed)
 
     def agent_weights(self, source: Source) -> Tensor:

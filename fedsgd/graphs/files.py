@@ -30,6 +30,11 @@ def _edge_list(text: str) -> nx.Graph:
         ]
         if any(cells) and not line.startswith(("#", "%")):
             rows[number] = cells
+    is_square = len(rows) > 2 and {len(cells) for cells in rows.values()} == {len(rows)}
+    if is_square and (len(rows) > 3 or {_node(cell) for cells in rows.values() for cell in cells} <= {0, 1}):
+        raise ValueError(
+            "it looks like a matrix. List the edges, or give a walk's matrix as cooperation.transition"
+        )
     header, places = [cell.lower() for cell in next(iter(rows.values()), [])], [0, 1]
     if titles := next((pair for pair in _HEADINGS if set(pair) <= set(header)), None):
         places = [header.index(title) for title in titles]
@@ -68,5 +73,6 @@ def read_graph(name: str, path: str | Path) -> nx.Graph:
     if not len(graph):
         raise SettingError(f"{name}: {path} holds no nodes")
     if all(re.fullmatch(r"-?\d+", str(node)) for node in graph):
+        nx.set_node_attributes(graph, {node: graph.nodes[node].get("label", node) for node in graph}, "label")
         return nx.relabel_nodes(graph, {node: place for place, node in enumerate(sorted(graph, key=int))})
     return graph

@@ -3,6 +3,9 @@
 import numpy as np
 from scipy import sparse
 
+from fedsgd import checks
+from fedsgd.graphs.topology import Graph, adjacency, resolved
+
 _DENSE_UP_TO = 500
 
 
@@ -28,6 +31,23 @@ def metropolis_hastings(links: sparse.csr_array, law: np.ndarray) -> sparse.csr_
     own, other = _degrees(links)
     ratios = law[links.indices] / np.repeat(law, np.diff(links.indptr))
     return _with_remainder(links, np.minimum(1 / own, ratios / other))
+
+
+def walk_and_law(links: sparse.csr_array, walk: str, aim: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
+    """A lazy, metropolis or plain walk, and its stationary law. The first two follow `aim`."""
+    if checks.choice("walk", walk, ("lazy", "metropolis", "plain")) == "plain" and links.nnz:
+        return plain_walk(links), np.diff(links.indptr) / links.nnz
+    matrix = metropolis_hastings(links, aim)
+    if walk == "lazy":
+        matrix = sparse.csr_array(sparse.eye_array(len(aim)) + matrix) / 2
+    return matrix, aim / aim.sum()
+
+
+def walk_matrix(graph: Graph, agents: int | None = None, walk: str = "lazy") -> sparse.csr_array:
+    """The matrix of `TokenWalk(graph, walk)`. A graph's name needs the number of agents."""
+    network = resolved(graph)
+    count = checks.count("agents", agents if agents or isinstance(network, str) else len(network))  # type: ignore[arg-type]
+    return walk_and_law(adjacency(network, count), walk, np.ones(count))[0]
 
 
 def metropolis_weights(links: sparse.csr_array) -> sparse.csr_array:

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import networkx as nx
 import numpy as np
@@ -66,17 +66,19 @@ def links_of(matrix: sparse.csr_array) -> sparse.csr_array:
     return sparse.csr_array((matrix - sparse.diags_array(matrix.diagonal())) != 0, dtype=np.float64)
 
 
-def adjacency(graph: str | nx.Graph, agents: int) -> sparse.csr_array:
-    """Ones where two agents are neighbours. Self-loops, parallel edges and edge weights are ignored.
+def agents_of(graph: nx.Graph) -> list[Any]:
+    """Nodes 0 … K − 1 are the agents of those numbers. Any other nodes count in the graph's own order."""
+    return list(range(len(graph))) if set(graph) == set(range(len(graph))) else list(graph)
 
-    Nodes 0 … K − 1 are the agents of those numbers. Any other nodes count in the graph's own order.
-    """
+
+def adjacency(graph: str | nx.Graph, agents: int) -> sparse.csr_array:
+    """Ones where two agents are neighbours. Self-loops, parallel edges and edge weights are ignored."""
     network = NAMED[graph](agents) if isinstance(graph, str) else graph
     if network.is_directed():
         raise SettingError("cooperation.graph must be undirected; use graph.to_undirected()")
     if len(network) != agents:
         raise SettingError(f"cooperation.graph has {len(network)} nodes, but the data has {agents} agents")
-    nodes = list(range(agents)) if set(network) == set(range(agents)) else list(network)
+    nodes = agents_of(network)
     links = nx.to_scipy_sparse_array(network, nodelist=nodes, weight=None, dtype=np.float64)
     links = links_of(links)
     pieces, labels = connected_components(links, directed=False)

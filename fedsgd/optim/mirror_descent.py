@@ -51,7 +51,7 @@ class MirrorDescent(Averaging):
     """Mirror descent on all weights together, with the iterates' average as output (Duchi et al., 2012).
 
     Below, ϱ is the domain's extent and G the largest gradient, both in the mirror's norms. A subclass
-    may replace `step_size`.
+    may replace `direction` or `step_size`.
 
     Args:
         params: The parameters, in one group.
@@ -82,6 +82,11 @@ class MirrorDescent(Averaging):
         gain: float = 1.0,
         average: bool = True,
     ) -> None:
+        if type(self).update is not Averaging.update:
+            raise SettingError(
+                f"{type(self).__name__}.update would never be called, since MirrorDescent moves all "
+                "weights at once. Replace step_size or direction instead."
+            )
         if schedule is not None:
             checks.choice("optimizer.schedule", schedule, ("adagrad", "inverse_sqrt", "constant"))
         if isinstance(mixing_time, str):
@@ -114,8 +119,12 @@ class MirrorDescent(Averaging):
         is_bounded = math.isfinite(self.mirror().extent(2))
         return "adagrad" if is_bounded and self.param_groups[0]["mixing_time"] == 1 else "inverse_sqrt"
 
+    def direction(self, gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+        """What to step along, from all of the gradient as one vector."""
+        return gradient
+
     def step_size(self, gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Any:
-        """μ_t, from all of the gradient as one vector."""
+        """μ_t, for a step along this direction."""
         lr, time = group["gain"] * group["lr"], group["mixing_time"]
         if time == "known":
             raise SettingError("Outside fedsgd's training, optimizer.mixing_time must be a number or online")
@@ -137,6 +146,7 @@ class MirrorDescent(Averaging):
         params = [param for param in group["params"] if param.grad is not None]
         if params:
             gradient, state = join([param.grad for param in params]), self.state[params[0]]
+            gradient = self.direction(gradient, state, group)
             w = self.mirror().move(join(params), gradient, self.step_size(gradient, state, group), state)
             for param, value in zip(params, split(w, [param.shape for param in params]), strict=True):
                 param.copy_(value)

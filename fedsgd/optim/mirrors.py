@@ -140,8 +140,10 @@ Mirror = Euclidean | Entropic | Lq
 
 
 def mirror_of(name: str, domain: Constraint | None, q: float | None) -> Mirror:
-    if q is not None and (name != "lq" or not 1 < q <= 2):
-        raise SettingError(f"optimizer.q must be above 1 and at most 2, and is for the mirror lq; got {q!r}")
+    if q is not None and name != "lq":
+        raise SettingError("optimizer.q needs optimizer.mirror lq")
+    if q is not None and not 1 < q <= 2:
+        raise SettingError(f"optimizer.q must be above 1 and at most 2, got {q!r}")
     if name == "euclidean":
         return Euclidean(domain)
     if name == "entropic" and isinstance(domain, Simplex | L1Ball):
@@ -149,6 +151,6 @@ def mirror_of(name: str, domain: Constraint | None, q: float | None) -> Mirror:
     if name == "lq" and isinstance(domain, L1Ball | None):
         return Lq(domain, q)
     raise SettingError(
-        f"optimizer.mirror {name!r} does not go with this domain. euclidean takes any, "
+        f"optimizer.mirror {name!r} needs another optimizer.domain. euclidean takes any, "
         "entropic takes simplex or l1_ball, and lq takes l1_ball or none."
     )

@@ -30,14 +30,16 @@ class Averaging(Optimizer):
     def _note_iterate(self) -> None:
         for group in self.param_groups:
             for param in group["params"] if group["average"] else ():
-                state = self.state[param]
-                state["average"] = running_mean(state.get("average", param), param, group["step"])
+                state, value = self.state[param], param.double()
+                state["average"] = running_mean(state.get("average", value), value, group["step"])
 
     @torch.no_grad()
     def averages(self) -> list[Tensor]:
         """The averaged value of each parameter, for a hand-written loop."""
         return [
-            self.state[p].get("average", p).clone() for group in self.param_groups for p in group["params"]
+            self.state[p].get("average", p).to(p.dtype, copy=True)
+            for group in self.param_groups
+            for p in group["params"]
         ]
 
 

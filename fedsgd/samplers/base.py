@@ -59,7 +59,8 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         """Refuse data that does not fit. `sizes` holds each agent's rows, and is None for endless data."""
         if sizes is None and not self.suits_endless:
             raise SettingError(
-                f"{type(self).__name__} needs a finite set of rows, but the data is endless; set data.rows"
+                f"{type(self).__name__} needs a finite set of rows, but the data is endless. "
+                "Synthetic data takes data.rows."
             )
 
     def start(self, rows: Tensor, draw: Draw) -> Any:

@@ -106,6 +106,10 @@ class Problem:
             module = _own_module(model, source, features).cpu()
             # Only the finished module can tell its task: a function that makes one does not show it.
             self.task = _task(module)
+            if self.task and getattr(source, "width", None):
+                raise SettingError(
+                    f"{type(data).__name__} gives pairs of items, which need the model Ranking"
+                )
             self.labels = _class_labels(source, self.task)
             if callable(build := getattr(module, "build", None)):
                 build(features, None if self.labels is None else len(self.labels))
@@ -123,6 +127,7 @@ class Problem:
         self.process = precise if isinstance(precise, Dependent) else None
         self.precise = precise.law if isinstance(precise, Dependent) else precise
         check_model(self.model, self.evaluated, self.precise.examples())
+        self.data_name = type(data).__name__
         self.start, self._loss = self.model.weights(), loss
 
     def suits(self, sampler: Sampler) -> bool:
@@ -200,8 +205,8 @@ class Problem:
         return test and Risk(self.evaluated, *test)
 
     def optimum(self, constraint: Constraint | None) -> Optimum:
-        if self.process and self.process.follows_weights:
-            return Optimum(reason="the samples depend on the weights, so there is no fixed risk")
+        if self.process and self.process.no_risk:
+            return Optimum(reason=self.process.no_risk)
         return self.recall(("optimum", constraint), partial(solve, self.risk, constraint))
 
     def optimum_error(self, constraint: Constraint | None) -> float | None:

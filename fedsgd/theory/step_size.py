@@ -45,6 +45,9 @@ def safe_step_size(
 
     stable = 1 / (2 * amplification * smoothness) if smoothness else math.inf
     balanced = distance / (noise * math.sqrt(horizon)) if noise and distance else math.inf
+    if noise and not is_kinked and horizon > 1:
+        # Where there is little to gain, the noise's floor must still stay well below that.
+        balanced = min(balanced, max(slope**2 / (2 * noise**2), 1 / horizon) / curvature)
     step = min(stable, balanced)
     if not 0 < step < math.inf:
         raise SettingError("The problem's curvature and gradients suggest no step size; give optimizer.lr")

@@ -63,7 +63,7 @@ def constant_lr(recipe: Recipe, rule: UpdateRule) -> float:
     """The step size, if the optimizer is plain gradient descent with a single, constant one."""
     optimizer, groups = rule.example, rule.example.param_groups
     if type(optimizer) not in (GradientDescent, torch.optim.SGD):
-        raise NoTheory(f"it is that of plain gradient descent, not of {type(optimizer).__name__}")
+        raise NoTheory(f"it is that of the built-in rules, not of {type(optimizer).__name__}")
     if extras := [
         name for name in ("momentum", "weight_decay", "maximize") if any(g.get(name) for g in groups)
     ]:

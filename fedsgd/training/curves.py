@@ -42,7 +42,7 @@ def _predictor(problem: Problem) -> Callable[[Tensor], Tensor] | None:
 
 def _standard(name: str, setup: Setup) -> CurveMetric | None:
     problem, optimum = setup.problem, setup.optimum
-    if problem.process and problem.process.follows_weights:
+    if problem.process and problem.process.no_risk:
         return None
     if name == "regret":
         in_full = isinstance(setup.recipe.sampler, FullBatch)

@@ -29,7 +29,9 @@ def _step_sizes(setup: Setup) -> tuple[float, float]:
     lr, group = assumptions.single_lr(setup.recipe, setup.rule), setup.rule.example.param_groups[0]
     time = group.get("mixing_time", 1)
     if group["schedule"] == "adagrad" or time == "online":
-        raise NoTheory("these steps adapt to the samples, and it needs fixed ones, as inverse_sqrt gives")
+        raise NoTheory(
+            "these steps adapt to the samples, and it needs fixed ones (inverse_sqrt, with a fixed τ)"
+        )
     decay = SCHEDULES[group["schedule"]]
     return group.get("gain", 1) * lr / math.sqrt(time if decay else 2 * time - 1), decay
 

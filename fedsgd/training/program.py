@@ -18,13 +18,14 @@ from fedsgd.training.schedule import Schedule
 class _Run(NamedTuple):
     w: Tensor
     cooperation: Any
+    # In float32, a step's share of it would soon be lost to rounding.
     average: Tensor | None
     regret: Tensor | None
     # The first step after which the weights were out of bounds, or 0.
     diverged_at: Tensor
 
     def output(self) -> Tensor:
-        return self.w if self.average is None else self.average
+        return self.w if self.average is None else self.average.to(self.w.dtype)
 
 
 class Program:
@@ -83,7 +84,7 @@ class Program:
         self.learner.start()
         w = self._start.clone()
         average, regret = (
-            w if self.averaged else None,
+            w.double() if self.averaged else None,
             torch.zeros((), dtype=torch.float64) if self._excess else None,
         )
         self._state.write(0, _Run(w, self.cooperation.start(w), average, regret, torch.tensor(0)))
@@ -99,7 +100,7 @@ class Program:
     def _step(self, step: Tensor, run: _Run) -> _Run:
         self.learner.step = step
         self.learner.settings = self.schedule.settings(step) if self.schedule else ()
-        average = None if run.average is None else running_mean(run.average, run.w, step.item())
+        average = None if run.average is None else running_mean(run.average, run.w.double(), step.item())
         w, state = self.cooperation.step(run.w, run.cooperation)
         is_fine = (w.square().sum() < self._limit) | (run.diverged_at > 0)
         run = _Run(w, state, average, run.regret, torch.where(is_fine, run.diverged_at, step))

@@ -4,16 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import networkx as nx
 import numpy as np
 import pandas as pd
-from scipy import sparse
 from torch import Tensor, nn
 
 from fedsgd import checks
 from fedsgd.cooperation import TokenWalk
+from fedsgd.data import Rows
 from fedsgd.errors import SettingError
 from fedsgd.parts import is_current
 from fedsgd.plot_settings import PlotSettings
+from fedsgd.samplers import Sequential
 from fedsgd.training.costs import costs
 from fedsgd.training.forecast import KINDS, lines_of
 from fedsgd.training.simulation import Simulation
@@ -30,7 +32,7 @@ def _risen(first: dict[str, float], final: dict[str, float]) -> str | None:
     return name if name and final[name] > first[name] + abs(first[name]) else None
 
 
-def _walked(simulation: Simulation) -> tuple[np.ndarray | None, sparse.csr_array | None]:
+def _walked(simulation: Simulation) -> tuple[np.ndarray | None, nx.Graph | None]:
     walk = simulation.recipe.cooperation
     if (
         not isinstance(walk, TokenWalk)
@@ -38,7 +40,7 @@ def _walked(simulation: Simulation) -> tuple[np.ndarray | None, sparse.csr_array
         or not is_current(walk, "visit", after=("start", "step"))
     ):
         return None, None
-    return walk.visits.contents(simulation.engine.memory).double().mean(0).numpy(), walk.links
+    return walk.visits.contents(simulation.engine.memory).double().mean(0).numpy(), walk.named_graph()
 
 
 @dataclass(repr=False)
@@ -55,7 +57,7 @@ class Result:
         title: The parts' names.
         lr: The optimizer's first step size, whether given or chosen.
         visits: How often a token was at each agent, as the mean over runs.
-        links: The graph that it walked, as an adjacency matrix.
+        graph: The graph that it walked, with its nodes in the agents' order.
     """
 
     curves: pd.DataFrame
@@ -68,7 +70,7 @@ class Result:
     title: str
     lr: float | None
     visits: np.ndarray | None
-    links: sparse.csr_array | None
+    graph: nx.Graph | None
 
     @classmethod
     def of(cls, simulation: Simulation) -> "Result":
@@ -87,6 +89,12 @@ class Result:
             )
         elif recipe.steps > 1 and bool((simulation.weights == simulation.start).all()):
             notes.append("The weights never moved. An optimizer must change its parameters in place.")
+        used, rows = (
+            spent["samples"].iloc[-1],
+            len(problem.source.targets) if isinstance(problem.source, Rows) else 0,
+        )
+        if isinstance(recipe.sampler, Sequential) and simulation.is_done and 0 < used < rows:
+            notes.append(f"The steps read only {used:,.0f} of the {rows:,} rows, in order; give more steps.")
         summary = {
             "format": FORMAT,
             "engine": simulation.engine.name,
@@ -108,7 +116,8 @@ class Result:
             "notes": notes,
         }
         parts = problem.model.module, recipe.sampler, simulation.rule.example, recipe.cooperation
-        title = " · ".join(type(part).__name__ for part in parts)
+        names = [type(part).__name__ for part in parts]
+        title = " · ".join([names[0], problem.data_name, *names[1:]])
         return cls(
             curves.frame(),
             forecast.lines.loc[: simulation.step].reset_index(),
@@ -159,9 +168,9 @@ class Result:
         """The graph, with how often the token was at each agent."""
         from fedsgd.training import plot, visits
 
-        if self.visits is None:
+        if self.visits is None or self.graph is None:
             raise SettingError("Only a TokenWalk has visits to draw")
-        return plot.saved(visits.of_walk(self.links, self.visits), path)
+        return plot.saved(visits.of_walk(self.graph, self.visits), path)
 
     def _theory_of(self, metric: str) -> str:
         last = self.theory[self.theory["step"] == self.summary["steps"]].dropna(axis="columns")
@@ -183,13 +192,13 @@ class Result:
                 else ""
             )
             lines.append(f"  {name:<14}{value:.6g}{error}{least}{self._theory_of(name)}")
-        if ranking := summary.get("ranking_names", summary.get("ranking")):
-            lines.append(
-                f"  {'best first':<14}{', '.join(map(str, ranking[:10]))}{', …' * (len(ranking) > 10)}"
-            )
-        if fitted := summary.get("autoregression"):
-            slopes = ", ".join(f"{slope:.6g}" for slope in fitted["coefficients"][:10])
-            lines.append(
-                f"  in the series' units: intercept {fitted['intercept']:.6g}, coefficients {slopes}"
-            )
+        whose = "first run" if summary["runs"] > 1 else "output"
+        for name, entries in ((whose, summary), ("optimum", summary.get("optimum", {}))):
+            if ranking := entries.get("ranking_names", entries.get("ranking")):
+                lines.append(
+                    f"  {name:<14}best first: {', '.join(map(str, ranking[:6]))}{', …' * (len(ranking) > 6)}"
+                )
+            if fitted := entries.get("autoregression"):
+                slopes = ", ".join(f"{slope:.6g}" for slope in fitted["coefficients"][:10])
+                lines.append(f"  {name:<14}intercept {fitted['intercept']:.6g}, coefficients {slopes}")
         return "\n".join(lines)

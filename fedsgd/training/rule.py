@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from fedsgd.cooperation import Alone, Centralized, Federated, TokenWalk
+from fedsgd.cooperation import Alone, Centralized, Cooperation, Federated, TokenWalk
 from fedsgd.errors import SettingError
 from fedsgd.optim import Averaging, GradientDescent, MirrorDescent, Optimizer, ProjectedSubgradient
 from fedsgd.theory.problem import Problem
@@ -21,7 +21,7 @@ def _mixing_time(recipe: Recipe, problem: Problem) -> float:
             raise NoTheory("the stream mixes too slowly to tell")
     except NoTheory as reason:
         raise SettingError(
-            f"optimizer.mixing_time cannot be known, because {reason}. Give a number, or online."
+            f"optimizer.mixing_time cannot be known, because {reason}. Give a number."
         ) from None
     return time
 
@@ -41,12 +41,8 @@ class UpdateRule:
             model.shapes
         )
         self.chosen: dict[str, Any] = {}
-        if isinstance(example, MirrorDescent) and example.defaults["schedule"] is None:
-            # Agents that each scale their steps by their own gradients would pull towards another optimum.
-            is_own = isinstance(cooperation, Centralized | TokenWalk | Alone)
-            self.chosen["schedule"] = schedule = example.default_schedule() if is_own else "inverse_sqrt"
-            fill_in(example.param_groups[0], self.chosen)
-            problem.notes.append(f"No schedule was given, so it is {schedule}.")
+        if isinstance(example, MirrorDescent):
+            self._settle_schedule(example, cooperation, problem.notes)
         is_scheduled = isinstance(example, ProjectedSubgradient | MirrorDescent)
         self._decays = is_scheduled and example.param_groups[0]["schedule"] != "constant"
         self.constraint = example.constraint() if isinstance(example, Optimizer) else None
@@ -61,11 +57,9 @@ class UpdateRule:
             model.load(start)
 
         if self.is_ours and any(group["lr"] is None for group in example.param_groups):
-            self.chosen["lr"] = lr = self._default_lr(recipe, problem)
+            self.chosen["lr"], basis = self._default_lr(recipe, problem)
             if cooperation.updates:
-                problem.notes.append(
-                    f"No lr was given, so it is {lr:g}, from the problem's curvature and gradients."
-                )
+                problem.notes.append(f"No lr was given, so it is {self.chosen['lr']:g}, from {basis}.")
         if isinstance(example, MirrorDescent) and example.defaults["mixing_time"] == "known":
             self.chosen["mixing_time"] = time = _mixing_time(recipe, problem)
             problem.notes.append(f"The step size takes the mixing time as {time:,.0f} steps.")
@@ -84,11 +78,31 @@ class UpdateRule:
                 else "Optimizer state is reset each round; cooperation.keep_state keeps it."
             )
 
-    def _default_lr(self, recipe: Recipe, problem: Problem) -> float:
-        lr, example = recipe.cooperation.safe_lr(problem), self.example
-        if lr is None and isinstance(example, MirrorDescent):
-            lr = self._mirror_lr(example, recipe, problem)
-        return self._safe_lr(recipe, problem) if lr is None else float(f"{lr:.3g}")
+    def _settle_schedule(self, example: MirrorDescent, cooperation: Cooperation, notes: list[str]) -> None:
+        """Agents that scale their steps by their own gradients pull a shared model to another optimum."""
+        group, name = example.param_groups[0], type(cooperation).__name__
+        is_shared = cooperation.agents > 1 and not isinstance(cooperation, Centralized | TokenWalk | Alone)
+        is_reset = isinstance(cooperation, Federated) and not cooperation.keep_state
+        if group["schedule"] is None:
+            self.chosen["schedule"] = "inverse_sqrt" if is_shared or is_reset else example.default_schedule()
+            fill_in(group, self.chosen)
+            notes.append(f"No schedule was given, so it is {group['schedule']}.")
+        if (is_shared or is_reset) and (group["schedule"] == "adagrad" or group["mixing_time"] == "online"):
+            raise SettingError(
+                f"Under {name}, steps that adapt to each agent's own gradients miss the optimum. "
+                "Use optimizer.schedule inverse_sqrt, with a number as optimizer.mixing_time."
+            )
+
+    def _default_lr(self, recipe: Recipe, problem: Problem) -> tuple[float, str]:
+        """The value, and what it comes from."""
+        if isinstance(self.example, MirrorDescent) and (lr := self._mirror_lr(self.example, recipe, problem)):
+            return float(f"{lr:.3g}"), "the domain's extent" + " and the largest gradient" * (
+                self.example.param_groups[0]["schedule"] != "adagrad"
+            )
+        lr = None if self._decays else recipe.cooperation.safe_lr(problem)
+        if lr is None or recipe.sampler.variance:  # A cooperation's own rule takes no account of noise.
+            lr = min(lr or math.inf, self._safe_lr(recipe, problem))
+        return float(f"{lr:.3g}"), "the problem's curvature and gradients"
 
     def _mirror_lr(self, example: MirrorDescent, recipe: Recipe, problem: Problem) -> float | None:
         schedule, extent = example.param_groups[0]["schedule"], example.mirror().extent(problem.model.size)

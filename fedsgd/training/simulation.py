@@ -12,6 +12,7 @@ from fedsgd import checks
 from fedsgd.data import AgentData
 from fedsgd.engines.base import EagerEngine
 from fedsgd.errors import DivergenceError, SettingError
+from fedsgd.optim import Simplex
 from fedsgd.training.curves import Curves, choose_metrics
 from fedsgd.training.engine_choice import choose_engine
 from fedsgd.training.forecast import PREDICTED, Forecast
@@ -97,14 +98,23 @@ class Simulation:
         if self.curves.excess and not self.curves.excess.is_exact:
             self.notes.append(f"Each step's share of the regret is estimated from {SAMPLED_ROWS} fresh rows.")
         if any(metric.rows for metric in self.curves.metrics.values()) and not self.problem.is_exact:
+            rows = self.problem.risk.rows
             self.notes.append(
-                f"The endless data is measured on a fixed sample of {self.problem.risk.rows:,} rows."
+                f"The endless data is measured on a fixed sample{f' of {rows:,} rows' * (rows > 1)}."
             )
 
     def _note_references(self) -> None:
         if self.recipe.metrics is None and (optimum := self.setup.optimum()).weights is None:
             lost = "msd" if optimum.risk is not None else "excess_risk or msd"
+            lost = lost if "risk" in self.curves.metrics else "risk to measure"
             self.notes.append(f"There is no {lost}, because {optimum.reason}.")
+        domain = self.rule.constraint
+        if domain and not isinstance(domain, Simplex) and "excess_risk" in self.curves.metrics:
+            best = self.setup.optimum().point
+            if best is not None and domain.slack(best).min() < 1e-6:
+                self.notes.append(
+                    "The optimum is on the edge of the domain, so a larger one may allow a lower risk."
+                )
         if "msd" in self.curves.metrics and (error := self.problem.optimum_error(self.rule.constraint)):
             self.notes.append(
                 f"The optimum is that of a fixed sample, so an msd below about {error:.1g} is its error."

@@ -1,5 +1,7 @@
 """Draws the graph that a token walked, with how often it was at each agent."""
 
+import matplotlib
+import networkx as nx
 import numpy as np
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
@@ -8,7 +10,7 @@ from scipy.sparse.csgraph import shortest_path
 
 from fedsgd.training.plot import NotebookFigure
 
-_PIVOTS, _MOST_EDGES, _NUMBERED_UP_TO = 60, 20_000, 40
+_PIVOTS, _MOST_EDGES, _LABELLED_UP_TO = 60, 20_000, 50
 
 
 def _positions(links: sparse.csr_array) -> np.ndarray:
@@ -26,36 +28,33 @@ def _positions(links: sparse.csr_array) -> np.ndarray:
     return flat + 0.1 * np.ptp(flat) / agents**0.5 * np.c_[np.cos(angles), np.sin(angles)]
 
 
-def of_walk(links: sparse.csr_array, visits: np.ndarray) -> Figure:
-    positions, figure = _positions(links), NotebookFigure(figsize=(6.5, 5), layout="constrained")
-    axes = figure.add_subplot()
-    edges = np.transpose(sparse.triu(links).nonzero())
-    axes.add_collection(
-        LineCollection(
-            list(positions[edges[:: 1 + len(edges) // _MOST_EDGES]]), colors="0.75", linewidths=0.6
-        )
+def of_walk(graph: nx.Graph, visits: np.ndarray) -> Figure:
+    links, is_small = nx.to_scipy_sparse_array(graph), len(graph) <= _LABELLED_UP_TO
+    positions = _positions(links)
+    if is_small and len(graph) > 3:
+        positions = np.array(list(nx.kamada_kawai_layout(graph, pos=dict(enumerate(positions))).values()))
+    figure = NotebookFigure(figsize=(7, 5.5), layout="constrained")
+    axes, edges = figure.add_subplot(), np.transpose(sparse.triu(links).nonzero())
+    segments = list(positions[edges[:: 1 + len(edges) // _MOST_EDGES]])
+    axes.add_collection(LineCollection(segments, colors="0.8", linewidths=0.6))
+    colours, size = (
+        matplotlib.colormaps["viridis"].with_extremes(under="0.85"),
+        np.clip(7000 / len(graph), 4, 200),
     )
+    least = visits[visits > 0].min() / 2
     dots = axes.scatter(
-        positions[:, 0],
-        positions[:, 1],
-        c=visits,
-        s=np.clip(9000 / len(visits), 3, 260),
-        cmap="YlOrRd",
-        vmin=0,
-        edgecolors="0.4",
-        linewidths=0.3,
-        zorder=2,
+        positions[:, 0], positions[:, 1], size, visits, cmap=colours, vmin=least, linewidths=0, zorder=2
     )
-    for agent, (x, y) in enumerate(positions if len(visits) <= _NUMBERED_UP_TO else ()):
-        axes.text(
-            x,
-            y,
-            str(agent),
-            ha="center",
-            va="center",
-            fontsize=8,
-            color="white" if visits[agent] > 0.6 * visits.max() else "black",
+    for agent, label in graph.nodes(data="label") if is_small else ():
+        text = str(agent if label is None else label)
+        axes.annotate(
+            text, positions[agent], (6, 6), textcoords="offset points", fontsize=8, parse_math=False
         )
     figure.colorbar(dots, label="visits in one run, on average")
+    unseen = int((visits == 0).sum())
+    axes.set_title(
+        f"{len(graph):,} agents" + f", of which {unseen:,} in grey were never visited" * bool(unseen),
+        fontsize=11,
+    )
     axes.set_axis_off()
     return figure
