@@ -33,6 +33,8 @@ import torch
 Shape = tuple[int, ...]
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+# The pointwise operation that each reduction repeats.
+COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 _ORDERED = frozenset({"read", "write", "loop", "each", "index", "carry", "emit", "result"})
 
 
@@ -119,6 +121,29 @@ def is_reshape(node: Node) -> bool:
 def unshaped(node: Node) -> Node:
     """The node that holds the same elements in the same order."""
     return node.args[0] if is_reshape(node) else node
+
+
+def is_repeated(node: Node) -> bool:
+    """Whether it lies in a true loop, and not only in conditionals."""
+    return any(outer.owner and outer.owner.args[0].dtype != torch.bool for outer in node.region.outwards())
+
+
+def result_of(emit: Node) -> Node:
+    owner = emit.region.owner
+    assert owner is not None
+    return next(
+        x for x in owner.region.nodes if x.op == "result" and (x.args[0], x.detail) == (owner, emit.detail[0])
+    )
+
+
+def neutral_element(reduction: str, dtype: torch.dtype) -> float:
+    if reduction in ("sum", "prod"):
+        return 1 if reduction == "prod" else -0.0  # Adding -0.0, unlike 0.0, can be optimised away.
+    if dtype == torch.bool:
+        return reduction == "min"
+    if dtype.is_floating_point:
+        return math.inf if reduction == "min" else -math.inf
+    return torch.iinfo(dtype).max if reduction == "min" else torch.iinfo(dtype).min
 
 
 def coordinates(base: Shape, shape: Shape, strides: Shape, offset: int) -> list[Shape] | None:

@@ -2,32 +2,18 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass, field
-
 import torch
-from torch import Tensor
 
 from fedsgd.engines.cpu.arithmetic import compute
 from fedsgd.engines.cpu.builder import TYPES, Builder, Value
-from fedsgd.engines.cpu.plan import Plan
-from fedsgd.engines.cpu.sweeps import Place, Position, combine
-from fedsgd.engines.ir import Node, Region, coordinates, dense_strides
+from fedsgd.engines.cpu.sweeps import first_lane
+from fedsgd.engines.interface import Interface, is_literal
+from fedsgd.engines.ir import Node, Region, dense_strides
+from fedsgd.engines.places import Place, Position, behind, combine
+from fedsgd.engines.plan import Plan
 from fedsgd.engines.primitives import Column
 
 _STACK_BYTES = 512
-# All other real constants are inputs, so that runs which differ only in them share a kernel.
-_LITERALS = frozenset({0, 0.5, 1, 2, math.inf})
-
-
-@dataclass
-class Interface:
-    """What the kernel needs from its caller, collected while it is written."""
-
-    inputs: dict[Node | Column, Tensor | Column] = field(default_factory=dict)
-    constants: dict[float, Value] = field(default_factory=dict)
-    failures: dict[str, int] = field(default_factory=dict)
-    scratch_bytes: int = 0
 
 
 class Frame:
@@ -51,19 +37,16 @@ class Frame:
         length = size * dtype.itemsize
         if length <= _STACK_BYTES:  # LLVM turns these into registers.
             return self.builder.at_entry(f"alloca [{length} x i8], align {64 if length > 8 else 8}", "ptr")
-        start, self.interface.scratch_bytes = (
-            self.interface.scratch_bytes,
-            self.interface.scratch_bytes + length + -length % 64,
+        return self.builder.at_entry(
+            f"getelementptr i8, ptr %scratch, i64 {self.interface.scratch(length)}", "ptr"
         )
-        return self.builder.at_entry(f"getelementptr i8, ptr %scratch, i64 {start}", "ptr")
 
-    def input(self, key: Node | Column, source: Tensor | Column) -> Value:
-        self.interface.inputs.setdefault(key, source)
-        return Value(self.builder, f"%input{list(self.interface.inputs).index(key)}", "ptr")
+    def input(self, key: Node | Column) -> Value:
+        return Value(self.builder, f"%input{self.interface.input(key)}", "ptr")
 
     def buffer(self, node: Node) -> Value:
         if node.op == "memory":
-            return self.input(node, node.detail)
+            return self.input(node)
         home = self.plan.home(node)
         # A carry outlives its loop, as the result.
         frame = self.of(home.region.parent if home.op == "carry" and home.region.parent else home.region)
@@ -73,15 +56,11 @@ class Frame:
 
     def constant(self, node: Node) -> Value:
         kind = TYPES[node.dtype]
-        if not node.dtype.is_floating_point or abs(node.detail) in _LITERALS or math.isnan(node.detail):
+        if is_literal(node):
             return self.builder.literal(node.detail, kind)
-        constants = self.interface.constants
-        if node.detail not in constants:
-            address = self.builder.at_entry(
-                f"getelementptr double, ptr %constants, i64 {len(constants)}", "ptr"
-            )
-            constants[node.detail] = self.builder.at_entry(f"load double, {address}", "double")
-        return constants[node.detail].cast(kind)
+        place = self.interface.constant(node.detail)
+        address = self.builder.at_entry(f"getelementptr double, ptr %constants, i64 {place}", "ptr")
+        return self.builder.at_entry(f"load double, {address}", "double").cast(kind)
 
 
 class Lanes:
@@ -118,7 +97,7 @@ class Lanes:
             case "view" if self.plan.is_stored(node.args[0]):
                 return self._stored(node.args[0], combine(position, *node.detail))
             case "view":
-                return self.read(*self._behind(node, position))
+                return self.read(*behind(node, position))
             case "gather":
                 base, offsets = node.args
                 place = combine(position, node.detail)
@@ -128,25 +107,18 @@ class Lanes:
         return self._pointwise(node, position)
 
     def _counted(self, place: Place) -> Value:
-        first = place.value(self.builder)
+        first = first_lane(self.builder, place)
         if not place.step or self.count == 1:
             return first
         steps = ", ".join(f"i64 {lane * place.step}" for lane in range(self.count))
         return first + Value(self.builder, f"<{steps}>", "i64", self.count)
-
-    def _behind(self, view: Node, position: Position) -> tuple[Node, Position]:
-        base = view.args[0]
-        start, *steps = coordinates(base.shape, view.shape, *view.detail) or [()]
-        return base, tuple(
-            combine(position, [step[axis] for step in steps], first) for axis, first in enumerate(start)
-        )
 
     def factors(self, node: Node, position: Position) -> list[Value] | None:
         """The two factors, if the node is a real product that is computed here and so can be fused."""
         if self.plan.is_stored(node) or not node.dtype.is_floating_point:
             return None
         if node.op == "view":
-            return None if self.plan.is_stored(node.args[0]) else self.factors(*self._behind(node, position))
+            return None if self.plan.is_stored(node.args[0]) else self.factors(*behind(node, position))
         is_product = node.op == "pointwise" and node.detail == ("mul",)
         return [self.read(factor, position) for factor in node.args] if is_product else None
 
@@ -165,8 +137,7 @@ class Lanes:
         if name == "cast":
             return operands[0].cast(TYPES[node.dtype])
         if name == "require":
-            failures = self.frame.interface.failures
-            code = failures.setdefault(message[0], len(failures) + 1)
+            code = self.frame.interface.failure(message[0])
             holds = operands[1].apply("xor", 1).any().apply("xor", 1)
             self.builder.branch(holds, self.builder.fresh("holds"), f"failure{code}", likely=True)
             return operands[0]
@@ -176,7 +147,7 @@ class Lanes:
         self, pointer: Value, kind: str, place: Place, offsets: Value | None
     ) -> tuple[list[Value], int]:
         """Addresses, and how many lanes lie side by side at each."""
-        first = self.builder.offset(pointer, kind, place.value(self.builder))
+        first = self.builder.offset(pointer, kind, first_lane(self.builder, place))
         if offsets is not None and offsets.lanes == 1:
             first, offsets = self.builder.offset(first, kind, offsets), None
         if offsets is None and place.step in (0, 1):

@@ -7,23 +7,17 @@ statement. Each turn computes exactly what it would alone.
 
 from collections.abc import Callable
 
-import torch
-
 from fedsgd.engines.cpu.builder import BRANCH_HINTS, TYPES, Builder, Value
-from fedsgd.engines.cpu.expressions import Frame, Interface, Lanes
-from fedsgd.engines.cpu.plan import Plan
+from fedsgd.engines.cpu.expressions import Frame, Lanes
 from fedsgd.engines.cpu.statements import Statements
-from fedsgd.engines.ir import Graph, Node, Region
+from fedsgd.engines.interface import Interface
+from fedsgd.engines.ir import Graph, Node, Region, is_repeated, result_of
+from fedsgd.engines.plan import Plan
 from fedsgd.engines.primitives import Memory
 
 SIDE_BY_SIDE = 4
 # A larger body keeps the processor busy by itself, and its copies would crowd the instruction cache.
 _SMALL_BODY_NODES, _SMALL_BODY_ELEMENTS = 400, 3000
-
-
-def _is_repeated(node: Node) -> bool:
-    """Whether it lies in a true loop, and not only in conditionals."""
-    return any(outer.owner and outer.owner.args[0].dtype != torch.bool for outer in node.region.outwards())
 
 
 class Function:
@@ -40,7 +34,7 @@ class Function:
             frames = [Frame(self.builder, self.plan, self.interface, graph.root, None) for _ in indices]
             self._turns(frames, [first + index for index in indices])
 
-        has_each = any(node.op == "each" and _is_repeated(node) for node in graph.root.walk())
+        has_each = any(node.op == "each" and is_repeated(node) for node in graph.root.walk())
         together = min(SIDE_BY_SIDE, runs_per_thread) if self._is_small(graph.root) and not has_each else 1
         self._in_groups(end - first, together, runs)
         self.text = self._module(vector_bytes)
@@ -123,10 +117,10 @@ class Function:
         (frame,), body, count = frames, node.detail, node.args[0].detail
         for emit in body.nodes:
             if emit.op == "emit" and emit.detail[1]:
-                self._statements.copy(frame, frame.buffer(self._result(emit)), None, emit.args[0])
+                self._statements.copy(frame, frame.buffer(result_of(emit)), None, emit.args[0])
         together = 1
         if (
-            _is_repeated(node)
+            is_repeated(node)
             and self._is_small(body)
             and not any(inner.op == "each" for inner in body.walk())
         ):
@@ -135,21 +129,11 @@ class Function:
             count, together, lambda indices: self._turns([frame.inner(body) for _ in indices], indices)
         )
 
-    @staticmethod
-    def _result(emit: Node) -> Node:
-        owner = emit.region.owner
-        assert owner is not None
-        return next(
-            x
-            for x in owner.region.nodes
-            if x.op == "result" and (x.args[0], x.detail) == (owner, emit.detail[0])
-        )
-
     def _row(self, frame: Frame, node: Node) -> Value:
         run_stride, row_stride = self._memory[node.detail].stride()[:2]
         row = Lanes(frame, 1).read(node.args[0], ())
         elements = frame.of(self._root).index * run_stride + row * row_stride
-        return self.builder.offset(frame.input(node.detail, node.detail), TYPES[node.dtype], elements)
+        return self.builder.offset(frame.input(node.detail), TYPES[node.dtype], elements)
 
     def _statement(self, frame: Frame, node: Node) -> None:
         statements = self._statements
@@ -165,7 +149,7 @@ class Function:
             case "emit":
                 (value,), summed = node.args, node.detail[1]
                 row = frame.index * (0 if summed else value.size)
-                target = self.builder.offset(frame.buffer(self._result(node)), TYPES[node.dtype], row)
+                target = self.builder.offset(frame.buffer(result_of(node)), TYPES[node.dtype], row)
                 statements.fill(frame, target, value, add=summed)
             case _:
                 statements.fill(frame, frame.buffer(node), node, define=True)

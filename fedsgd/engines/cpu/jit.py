@@ -6,7 +6,6 @@ import hashlib
 import os
 import tempfile
 from functools import lru_cache
-from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -14,17 +13,12 @@ import torch
 
 from fedsgd import checks
 from fedsgd.engines.cpu.function import Function
+from fedsgd.engines.interface import cache_folder
 from fedsgd.engines.ir import Graph
 from fedsgd.engines.primitives import Column, Memory
-from fedsgd.errors import FedSGDError
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3, ctypes.c_int64, ctypes.c_int64)
 _DIGEST_BYTES = hashlib.sha256().digest_size
-
-
-def cache_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("FEDSGD_CACHE") or Path(base) / "fedsgd")
 
 
 def host_processor() -> tuple[str, str]:
@@ -96,14 +90,12 @@ class Kernel:
         self._library = _load(self.text, processor)
         self._call = _SIGNATURE(self._library.get_function_address("kernel"))
         sources = self._interface.inputs.values()
-        self.columns = [source for source in sources if isinstance(source, Column)]
+        self.columns = self._interface.columns
         self._inputs = [memory[source] if isinstance(source, Column) else source for source in sources]
         self._addresses = torch.tensor([tensor.data_ptr() for tensor in self._inputs], dtype=torch.int64)
-        self._constants = torch.tensor(list(self._interface.constants), dtype=torch.float64)
+        self._constants = self._interface.constant_values()
 
     def __call__(self, first_run: int, end_run: int) -> None:
         scratch = torch.empty(self._interface.scratch_bytes, dtype=torch.uint8)
         pointers = self._addresses.data_ptr(), self._constants.data_ptr(), scratch.data_ptr()
-        if code := self._call(*pointers, first_run, end_run):
-            reason = list(self._interface.failures)[code - 1]
-            raise FedSGDError(f"The step stopped because {reason}.")
+        self._interface.check(self._call(*pointers, first_run, end_run))

@@ -1,6 +1,5 @@
 """Writes the loops of one statement: a stored value, a reduction, a scatter or a table access."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -8,20 +7,9 @@ import torch
 from fedsgd.engines.cpu.arithmetic import compute
 from fedsgd.engines.cpu.builder import TYPES, Builder, Value
 from fedsgd.engines.cpu.expressions import Frame, Lanes
-from fedsgd.engines.cpu.sweeps import Position, combine, positions, vector_groups, vector_kinds
-from fedsgd.engines.ir import Node, dense_strides, unshaped
-
-_COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
-
-
-def _neutral(name: str, dtype: torch.dtype) -> float:
-    if name in ("sum", "prod"):
-        return 1 if name == "prod" else -0.0  # Adding -0.0, unlike 0.0, can be optimised away.
-    if dtype == torch.bool:
-        return name == "min"
-    if dtype.is_floating_point:
-        return math.inf if name == "min" else -math.inf
-    return torch.iinfo(dtype).max if name == "min" else torch.iinfo(dtype).min
+from fedsgd.engines.cpu.sweeps import positions, vector_groups, vector_kinds
+from fedsgd.engines.ir import COMBINERS, Node, dense_strides, neutral_element, unshaped
+from fedsgd.engines.places import Position, combine
 
 
 def _fold(name: str, parts: list[Value], neutral: float) -> Value:
@@ -111,7 +99,11 @@ class Statements:
 
     def reduce(self, frame: Frame, node: Node) -> None:
         builder, (operand,) = self.builder, node.args
-        name, neutral, kind = _COMBINE[node.detail], _neutral(node.detail, node.dtype), TYPES[node.dtype]
+        name, neutral, kind = (
+            COMBINERS[node.detail],
+            neutral_element(node.detail, node.dtype),
+            TYPES[node.dtype],
+        )
         rank, width, strides = len(node.shape), self._width(node.dtype), dense_strides(node.shape)
         reduced = operand.shape[rank:]
 

@@ -3,42 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from fedsgd.engines.cpu.builder import Builder, Value
+from fedsgd.engines.places import Place, Position
 
 _GROUP = 4  # Vectors handled side by side, so that their sums do not wait for each other.
 _UNROLLED_UP_TO = 3
 
 
-@dataclass(frozen=True)
-class Place:
-    """An index of the form constant + step·lane + Σ factor·counter."""
-
-    constant: int = 0
-    step: int = 0
-    counters: tuple[tuple[Value, int], ...] = ()
-
-    def value(self, builder: Builder) -> Value:
-        """The index in the first lane."""
-        total = builder.literal(self.constant, "i64")
-        for counter, factor in self.counters:
-            total = counter * factor + total
-        return total
-
-
-Position = tuple[Place, ...]
-
-
-def combine(position: Position, factors: Sequence[int], constant: int = 0) -> Place:
-    """constant + Σ factor·place."""
-    step, counters = 0, dict[Value, int]()
-    for place, factor in zip(position, factors, strict=True):
-        constant += factor * place.constant
-        step += factor * place.step
-        for counter, inner in place.counters if factor else ():
-            counters[counter] = counters.get(counter, 0) + factor * inner
-    return Place(constant, step, tuple(counters.items()))
+def first_lane(builder: Builder, place: Place) -> Value:
+    """The index in the first lane."""
+    total = builder.literal(place.constant, "i64")
+    for counter, factor in place.counters:
+        total = counter * factor + total
+    return total
 
 
 def positions(builder: Builder, shape: Sequence[int]) -> Iterator[Position]:
