@@ -17,7 +17,7 @@ def sizes_of(name: str) -> dict[str, int]:
     }
 
 
-def compare(name: str, seconds: float, overrides: dict[str, int]) -> dict[str, Any]:
+def compare(name: str, seconds: float, overrides: dict[str, int], device: str) -> dict[str, Any]:
     """Unless `steps` is overridden, it is raised until the baseline takes about `seconds`."""
     sizes = {key: overrides.get(key, value) for key, value in sizes_of(name).items()}
     if "steps" not in overrides:
@@ -29,7 +29,13 @@ def compare(name: str, seconds: float, overrides: dict[str, int]) -> dict[str, A
 
     steps, runs = sizes.pop("steps"), sizes.pop("runs")
     with tempfile.TemporaryDirectory() as folder:  # So that logging to TensorBoard is timed too.
-        settings: dict[str, Any] = {"steps": steps, "runs": runs, "engine": "fused", "verbose": False}
+        settings: dict[str, Any] = {
+            "steps": steps,
+            "runs": runs,
+            "engine": "fused",
+            "device": device,
+            "verbose": False,
+        }
         results = [
             fedsgd.train(**WORKLOADS[name](**sizes), **settings, seed=seed, out=f"{folder}/{seed}")
             for seed in range(REPEATS)
@@ -47,6 +53,7 @@ def compare(name: str, seconds: float, overrides: dict[str, int]) -> dict[str, A
     )
     return {
         "workload": name,
+        "runs": runs,
         "updates": first["updates"],
         "baseline ns": baseline["ns_per_update"],
         "fedsgd ns": nanoseconds,

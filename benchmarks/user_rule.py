@@ -60,6 +60,7 @@ def compare(seconds: float) -> Iterator[dict[str, Any]]:
             cooperation=cooperation,
             steps=int(seconds * 1e7 / updates),
             engine="fused",
+            device="cpu",
             metrics=["msd"],
             verbose=False,
         ).summary

@@ -18,6 +18,7 @@ class RunSettings:
         seed: Fixes the problem and every draw.
         points: How many evenly spaced steps are logged, besides step 0.
         engine: auto takes fused, unless the step cannot be compiled faithfully.
+        device: auto takes a GPU, if there is one and the job is large enough to finish sooner there.
         dtype: By default the model's own.
         metrics: A list of standard metrics' names, or of (name, metric) pairs. By default all that apply.
     """
@@ -27,6 +28,7 @@ class RunSettings:
     seed: int = 0
     points: int = 100
     engine: Literal["auto", "fused", "eager"] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Any = None
     metrics: Any = None
 
@@ -36,6 +38,9 @@ class RunSettings:
         if min(self.points, self.steps) > MAX_POINTS:
             raise SettingError(f"points must be at most {MAX_POINTS:,}, got {self.points:,}")
         checks.choice("engine", self.engine, ("auto", "fused", "eager"))
+        checks.choice("device", self.device, ("auto", "cpu", "cuda"))
+        if (self.engine, self.device) == ("eager", "cuda"):
+            raise SettingError("The eager engine runs on the CPU; leave out either engine or device")
         if self.dtype is not None:
             self.dtype = checks.choice(
                 "dtype", str(self.dtype).removeprefix("torch."), ("float32", "float64")

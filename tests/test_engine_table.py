@@ -108,10 +108,10 @@ def test_smooth_combinations_agree_over_200_steps(row):
     assert_engines_agree(steps=200, **parts(*row))
 
 
-@pytest.mark.parametrize("model", KINKED)
-@pytest.mark.parametrize(
-    ("sampler", "optimizer", "cooperation"),
-    [
+KINKED_ROWS = [
+    (model, *others)
+    for model in KINKED
+    for others in [
         ("minibatch", "projected", "alone"),
         ("endless", "box", "centralized"),
         ("full", "descent", "federated"),
@@ -119,16 +119,18 @@ def test_smooth_combinations_agree_over_200_steps(row):
         ("markov", "descent", "scaffold"),
         ("sequential", "descent", "diging"),
         ("mlmc", "box", "keeping"),
-    ],
-)
-def test_kinked_combinations_agree_step_by_step_from_equal_states(model, sampler, optimizer, cooperation):
-    def simulation(engine):
-        settings = parts(model, sampler, optimizer, cooperation)
-        data = settings.pop("data")
-        return Simulation(Recipe(steps=100, metrics=[], engine=engine, **settings), data)
+    ]
+]
 
-    eager, fused = simulation("eager"), simulation("fused")
-    for step in range(101):
+
+def assert_agree_step_by_step(row, steps, device):
+    def simulation(engine, device):
+        settings = parts(*row)
+        data = settings.pop("data")
+        return Simulation(Recipe(steps=steps, metrics=[], engine=engine, device=device, **settings), data)
+
+    eager, fused = simulation("eager", "cpu"), simulation("fused", device)
+    for step in range(steps + 1):
         for each in (eager, fused):
             each.program.plan(max(0, step - 1), [step])
             each.engine()
@@ -136,6 +138,11 @@ def test_kinked_combinations_agree_step_by_step_from_equal_states(model, sampler
             torch.testing.assert_close(fused.engine.memory[column], values, rtol=0, atol=1e-9)
             fused.engine.memory[column].copy_(values)
     assert eager.program.snapshots(eager.engine.memory, 1).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("row", KINKED_ROWS, ids="-".join)
+def test_kinked_combinations_agree_step_by_step_from_equal_states(row):
+    assert_agree_step_by_step(row, 100, "cpu")
 
 
 STOCK = [
@@ -170,20 +177,20 @@ def warm_then_decay(optimizer):
     return lr_scheduler.SequentialLR(optimizer, stages, [20])
 
 
-@pytest.mark.parametrize(
-    ("scheduler", "compiled"),
-    [
-        (partial(lr_scheduler.StepLR, step_size=30, gamma=0.5), True),
-        (partial(lr_scheduler.ExponentialLR, gamma=0.99), True),
-        (partial(lr_scheduler.CosineAnnealingLR, T_max=70), True),
-        (partial(lr_scheduler.LambdaLR, lr_lambda=lambda t: min(1, (t + 1) / 20) / (1 + t) ** 0.5), True),
-        (partial(lr_scheduler.PolynomialLR, total_iters=100), True),
-        (partial(lr_scheduler.OneCycleLR, max_lr=0.02, total_steps=150), None),
-        (partial(lr_scheduler.CosineAnnealingWarmRestarts, T_0=20, T_mult=2), None),
-        (warm_then_decay, None),
-        (partial(lr_scheduler.MultiStepLR, milestones=[10, 120]), False),
-    ],
-)
+SCHEDULERS = [
+    (partial(lr_scheduler.StepLR, step_size=30, gamma=0.5), True),
+    (partial(lr_scheduler.ExponentialLR, gamma=0.99), True),
+    (partial(lr_scheduler.CosineAnnealingLR, T_max=70), True),
+    (partial(lr_scheduler.LambdaLR, lr_lambda=lambda t: min(1, (t + 1) / 20) / (1 + t) ** 0.5), True),
+    (partial(lr_scheduler.PolynomialLR, total_iters=100), True),
+    (partial(lr_scheduler.OneCycleLR, max_lr=0.02, total_steps=150), None),
+    (partial(lr_scheduler.CosineAnnealingWarmRestarts, T_0=20, T_mult=2), None),
+    (warm_then_decay, None),
+    (partial(lr_scheduler.MultiStepLR, milestones=[10, 120]), False),
+]
+
+
+@pytest.mark.parametrize(("scheduler", "compiled"), SCHEDULERS)
 def test_schedulers_are_right_whether_compiled_or_tabulated(scheduler, compiled):
     settings = {
         "optimizer": partial(optim.Adam, lr=0.01),
@@ -205,13 +212,14 @@ def test_float32_agrees_to_its_own_rounding():
     torch.testing.assert_close(fused.weights, eager.weights, rtol=0, atol=1e-5)
 
 
-def kernel(*, agents=9, steps=100, local_steps=3, lr=0.013, seed=0):
+def kernel(*, agents=9, steps=100, local_steps=3, lr=0.013, seed=0, device="cpu"):
     recipe = Recipe(
         LogisticRegression(),
         optimizer=GradientDescent(lr=lr),
         cooperation=Federated(local_steps),
         steps=steps,
         seed=seed,
+        device=device,
         metrics=[],
     )
     engine = Simulation(recipe, SyntheticClasses(rows=7, agents=agents)).engine

@@ -28,17 +28,20 @@ MOVES = [
 ]
 
 
-@settings(max_examples=40)
-@given(
-    moves=st.lists(
+PROGRAMS = {
+    "moves": st.lists(
         st.tuples(st.integers(0, len(MOVES) - 1), st.integers(0, 20), st.integers(0, 20)),
         min_size=1,
         max_size=7,
     ),
-    kept=st.tuples(*[st.integers(0, 20)] * 3),
-    size=st.sampled_from([2, 5, 19, 90]),
-)
-def test_random_programs_agree(moves, kept, size):
+    "kept": st.tuples(*[st.integers(0, 20)] * 3),
+    "size": st.sampled_from([2, 5, 19, 90]),
+}
+
+
+def program_of(moves, kept, size):
+    """A function and its inputs."""
+
     def body(index, carry):
         values = list(carry)
         for move, first, second in moves:
@@ -46,9 +49,13 @@ def test_random_programs_agree(moves, kept, size):
         return tuple(values[-1 - place % len(values)] for place in kept)
 
     start = torch.randn(3, size, dtype=torch.float64, generator=torch.Generator().manual_seed(size))
-    assert_compiles_right(
-        lambda x, n: loop(n, body, tuple(x)), start, torch.tensor(4), rtol=1e-10, atol=1e-10
-    )
+    return lambda x, n: loop(n, body, tuple(x)), start, torch.tensor(4)
+
+
+@settings(max_examples=40)
+@given(**PROGRAMS)
+def test_random_programs_agree(moves, kept, size):
+    assert_compiles_right(*program_of(moves, kept, size), rtol=1e-10, atol=1e-10)
 
 
 @pytest.mark.parametrize("engine", ["eager", "fused"])

@@ -14,6 +14,8 @@ class Engine:
     """Calls a program once for each run. All that a program takes and gives lies in tables."""
 
     name: str
+    #: Where the step runs: "cpu" or "cuda".
+    device = "cpu"
 
     def __init__(self, program: Program, runs: int, seed: int) -> None:
         self.program, self.runs, self.seed = program, runs, seed

@@ -1,17 +1,17 @@
-"""The fused engine: traces the program, compiles it, and shares the runs out among threads."""
+"""The fused engine: traces the program, and compiles it for the CPU's threads or for a GPU."""
 
-from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from typing import Any
 
 import torch
 
 from fedsgd.engines.base import Engine, Program
-from fedsgd.engines.cpu.jit import Kernel
+from fedsgd.engines.cpu import jit as cpu
+from fedsgd.engines.gpu.choice import gpu_device, is_faster_on_gpu
+from fedsgd.engines.gpu.memory import MirroredMemory
 from fedsgd.engines.ir import Graph, Node
 from fedsgd.engines.liveness import prune
-from fedsgd.engines.primitives import Column
-from fedsgd.engines.refusal import Untraceable, users_line
+from fedsgd.engines.primitives import Column, Memory
+from fedsgd.engines.refusal import Unsuited, Untraceable, users_line
 from fedsgd.engines.tracer import trace
 from fedsgd.engines.watch import Watch
 from fedsgd.errors import FedSGDError
@@ -38,18 +38,41 @@ class FusedEngine(Engine):
 
     `parts` are the user's objects that the program calls, by name. Their Python-side state is
     watched, except inside objects of the `ignored` types.
+
+    With `device="cuda"` it raises `Unsuited` if there is no GPU that can run the program. "auto" takes
+    the device that should be the sooner done with `steps` turns of the program's innermost
+    loop of unknown length. If it passes over a faster GPU, `passed_over` says why.
     """
 
     name = "fused"
 
     def __init__(
-        self, program: Program, runs: int, seed: int, parts: dict[str, Any], ignored: tuple[type, ...] = ()
+        self,
+        program: Program,
+        runs: int,
+        seed: int,
+        parts: dict[str, Any],
+        ignored: tuple[type, ...] = (),
+        *,
+        device: str = "cpu",
+        steps: int = 1,
     ) -> None:
         super().__init__(program, runs, seed)
         self._parts, self._ignored = parts, ignored
         self._seed = torch.tensor([seed])
         self.threads = min(runs, torch.get_num_threads())
-        self._compile()
+        self.passed_over: Unsuited | None = None
+        graph = self._checked_trace()
+        if device == "cuda" or (device == "auto" and is_faster_on_gpu(graph, runs, steps, self.threads)):
+            try:
+                self.device, self.memory = "cuda", MirroredMemory(runs, gpu_device())
+                self._compile(graph)
+                return
+            except Unsuited as refusal:
+                if device == "cuda":
+                    raise
+                self.device, self.memory, self.passed_over = "cpu", Memory(runs), Unsuited(str(refusal))
+        self._compile(graph)
 
     def _trace(self, filler: float) -> Graph:
         try:
@@ -62,22 +85,30 @@ class FusedEngine(Engine):
         prune(graph)
         return graph
 
-    def _compile(self) -> None:
+    def _checked_trace(self) -> Graph:
         graph = self._trace(torch.nan)
         if not _equal(graph, self._trace(1e30)):
             raise Untraceable(
                 "two traces of it differ, as when it reads a tensor outside PyTorch or keys its state by id()"
             )
-        self.kernel = Kernel(graph, self.memory, runs_per_thread=self.runs // self.threads)
+        return graph
+
+    def _compile(self, graph: Graph) -> None:
+        if isinstance(self.memory, MirroredMemory):
+            from fedsgd.engines.gpu import jit as gpu  # Triton is slow to import, and may be missing.
+
+            self.kernel: cpu.Kernel | gpu.Kernel = gpu.Kernel(graph, self.memory)
+        else:
+            self.kernel = cpu.Kernel(graph, self.memory, self.threads)
 
     def _follow(self, changed: str) -> None:
         """Compile again, because something that the trace baked in has changed between blocks."""
         kept: set[Column] = set(self.kernel.columns)
         try:
-            self._compile()
+            self._compile(self._checked_trace())
             if not kept.issuperset(self.kernel.columns):
                 raise Untraceable("it needs state that was not kept until now")
-        except Untraceable as refusal:
+        except (Untraceable, Unsuited) as refusal:
             raise FedSGDError(
                 f"{changed} changed during training, and the step no longer compiles: {refusal}. "
                 "Use the eager engine."
@@ -86,8 +117,4 @@ class FusedEngine(Engine):
     def __call__(self) -> None:
         if changed := self._watch.change():
             self._follow(changed)
-        if self.threads == 1:
-            return self.kernel(0, self.runs)
-        bounds = [self.runs * thread // self.threads for thread in range(self.threads + 1)]
-        with ThreadPoolExecutor(self.threads) as pool:
-            list(pool.map(lambda share: self.kernel(*share), pairwise(bounds)))
+        self.kernel()

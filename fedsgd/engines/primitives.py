@@ -43,16 +43,18 @@ class Memory(dict[Column, Tensor]):
 
     def __missing__(self, column: Column) -> Tensor:
         size = column.rows * torch.Size(column.shape).numel()
-        # Threads work on different runs, and must not write to the same cache line.
-        padded = size + -size % (_CACHE_LINE_PAIR // column.dtype.itemsize)
         checks.fits_in_memory(
             f"The state '{column.name}' of {self.runs:,} runs",
-            self.runs * padded * column.dtype.itemsize,
+            self.runs * (size * column.dtype.itemsize + _CACHE_LINE_PAIR),
             "Lower runs or the number of agents.",
         )
-        block = torch.zeros(self.runs, padded, dtype=column.dtype)
-        self[column] = block[:, :size].view(self.runs, column.rows, *column.shape)
+        self[column] = self._zeros(column, size).view(self.runs, column.rows, *column.shape)
         return self[column]
+
+    def _zeros(self, column: Column, size: int) -> Tensor:
+        # Threads work on different runs, and must not write to the same cache line.
+        padded = size + -size % (_CACHE_LINE_PAIR // column.dtype.itemsize)
+        return torch.zeros(self.runs, padded, dtype=column.dtype)[:, :size]
 
 
 class Machine:

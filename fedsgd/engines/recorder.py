@@ -66,6 +66,11 @@ def storage_id(tensor: Tensor) -> int:
         return tensor.untyped_storage()._cdata
 
 
+def count_of_changes(tensor: Tensor) -> int:
+    """It grows whenever torch changes this tensor, or a view of it, in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def _tensors_in(values: Any) -> list[Tensor]:
     if isinstance(values, Tensor):
         return [values]

@@ -28,6 +28,10 @@ class Untraceable(FedSGDError):
             raised.append(self)
 
 
+class Unsuited(FedSGDError):
+    """The GPU cannot run this step, or there is none."""
+
+
 @contextmanager
 def unswallowed() -> Iterator[None]:
     """Raise any refusal from inside, even one that the traced code caught with its own `except`."""

@@ -32,6 +32,7 @@ def training_state(simulation: Simulation) -> dict[str, Any]:
     state = {
         "format": FORMAT,
         "engine": engine.name,
+        "device": engine.device,
         "seed": engine.seed,
         "step": simulation.step,
         "chosen_lr": simulation.rule.chosen_lr,

@@ -5,6 +5,7 @@ import ctypes
 import hashlib
 import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
 import llvmlite
@@ -76,11 +77,12 @@ def _load(text: str, processor: tuple[str, str]) -> llvm.ExecutionEngine:
 
 
 class Kernel:
-    """The compiled program, bound to its tables. Calls on separate runs may overlap in time."""
+    """The compiled program, bound to its tables. A call shares the runs out among `threads` threads."""
 
-    def __init__(self, graph: Graph, memory: Memory, runs_per_thread: int) -> None:
+    def __init__(self, graph: Graph, memory: Memory, threads: int) -> None:
+        self._bounds = [memory.runs * thread // threads for thread in range(threads + 1)]
         processor = host_processor()
-        function = Function(graph, memory, _vector_bytes(processor[1]), runs_per_thread)
+        function = Function(graph, memory, _vector_bytes(processor[1]), memory.runs // threads)
         self.text, self._interface = function.text, function.interface
         checks.fits_in_memory(
             "The working values of one step",
@@ -95,7 +97,13 @@ class Kernel:
         self._addresses = torch.tensor([tensor.data_ptr() for tensor in self._inputs], dtype=torch.int64)
         self._constants = self._interface.constant_values()
 
-    def __call__(self, first_run: int, end_run: int) -> None:
+    def __call__(self) -> None:
+        if len(self._bounds) == 2:
+            return self._advance(*self._bounds)
+        with ThreadPoolExecutor(len(self._bounds) - 1) as pool:
+            list(pool.map(self._advance, self._bounds, self._bounds[1:]))
+
+    def _advance(self, first_run: int, end_run: int) -> None:
         scratch = torch.empty(self._interface.scratch_bytes, dtype=torch.uint8)
         pointers = self._addresses.data_ptr(), self._constants.data_ptr(), scratch.data_ptr()
         self._interface.check(self._call(*pointers, first_run, end_run))

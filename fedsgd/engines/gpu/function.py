@@ -1,0 +1,232 @@
+"""Writes the whole kernel: the loops over steps and agents, around the statements.
+
+Control flow is the same for all of a program's threads. Where lanes differ in a loop's count, the
+loop takes the most turns that any lane needs, and the others sit out under a mask.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+
+import torch
+
+from fedsgd.engines.gpu.arithmetic import cast, compute, fold
+from fedsgd.engines.gpu.expressions import Buffer, Scope, Storage
+from fedsgd.engines.gpu.layout import Team, team_of_each, writes_own_rows
+from fedsgd.engines.gpu.source import Source, Value
+from fedsgd.engines.gpu.statements import Formula, Statements, contents_of, value_of
+from fedsgd.engines.gpu.tiles import block_shape, count_along, index_of
+from fedsgd.engines.ir import Graph, Node, Region, dense_strides, result_of
+from fedsgd.engines.places import Place, combine
+from fedsgd.engines.plan import Plan
+
+
+class Function:
+    """`text` defines `kernel(*inputs, constants, scratch, failures, runs)`.
+
+    Each column is a contiguous tensor (runs, rows, ...). Each program has `interface.scratch_bytes`
+    of `scratch` to itself, and each run leaves 0 or a failure's code in `failures`.
+    """
+
+    def __init__(self, graph: Graph, team: Team) -> None:
+        self._team, self._plan = team, Plan(graph)
+        addressed: set[Node] = set()
+        self._write(graph, addressed)  # Only to learn which values need a buffer.
+        self._write(graph, addressed)
+        self.interface = self._storage.interface
+        inputs = "".join(f"input{place}, " for place in range(len(self.interface.inputs)))
+        self.text = "\n".join(
+            [
+                f"def kernel({inputs}constants, all_scratch, failures, runs):",
+                "    program = tl.program_id(0).to(tl.int64)",
+                f"    scratch = all_scratch + program * {self.interface.scratch_bytes}",
+                *self._source.entry,
+                *self._source.lines,
+                "",
+            ]
+        )
+
+    def _write(self, graph: Graph, addressed: set[Node]) -> None:
+        self._source = source = Source()
+        self._storage = Storage(source, self._plan, addressed)
+        scope = self._side_by_side(self._team, source.literal(0, torch.int32))
+        self._run, scope = self._turns(scope, Value("program", torch.int64), Value("runs", torch.int32))
+        self._body(scope, graph.root, self._run)
+        pointer = index_of(source, Place(counters=((self._run, 1),)), Value("failures", torch.int32))
+        source.store("failures", pointer, scope.failure, scope.active)
+
+    def _side_by_side(self, team: Team, failure: Value) -> Scope:
+        source, shape = self._source, block_shape(team, ())
+        lane = count_along(source, shape, 0) if shape else source.literal(0, torch.int64)
+        return Scope(team, lane, (), source.variable(failure, shape))
+
+    def _turns(self, scope: Scope, group: Value, count: Value) -> tuple[Value, Scope]:
+        """Each lane's turn in this group of turns, and the scope of the lanes that have one."""
+        lanes = scope.team.lanes
+        if lanes == 1:
+            return group, scope
+        turn = index_of(self._source, Place(counters=((group, lanes), (scope.lane, 1))))
+        if count.literal and count.literal % lanes == 0:
+            return turn, scope
+        return turn, replace(scope, active=(compute(self._source, "lt", turn, count),))
+
+    def _largest(self, value: Value) -> Value:
+        """Over all lanes."""
+        while value.shape:
+            value = fold(self._source, "max", value, len(value.shape) - 1)
+        return value
+
+    def _body(self, scope: Scope, region: Region, index: Value) -> None:
+        statements = Statements(self._storage, scope)
+        for node in region.nodes:
+            if node.op in ("index", "run"):
+                statements.hold(node, index)
+            elif node in self._plan.statements:
+                self._statement(statements, node, index)
+
+    def _statement(self, statements: Statements, node: Node, index: Value) -> None:
+        match node.op:
+            case "loop":
+                self._loop(statements, node)
+            case "each":
+                self._each(statements, node)
+            case "reduce":
+                statements.reduce(node)
+            case "scatter":
+                statements.scatter(node)
+            case "read":
+                statements.define(node, contents_of(self._row(statements, node), dense_strides(node.shape)))
+            case "write":
+                statements.fill(self._row(statements, node), node.args[1].shape, value_of(node.args[1]))
+            case "emit":
+                (value,), summed = node.args, node.detail[1]
+                target = (
+                    self._storage.buffers[node]
+                    if summed
+                    else self._storage.buffers[node].moved(index, value.size)
+                )
+                statements.fill(target, value.shape, value_of(value), add=summed)
+            case _:
+                statements.define(node, lambda elements, position: elements.evaluate(node, position))
+
+    def _row(self, statements: Statements, node: Node) -> Buffer:
+        column, row = node.detail, statements.scalar(node.args[0])
+        size = torch.Size(column.shape).numel()
+        return (
+            Buffer(self._storage.input(column), column).moved(self._run, column.rows * size).moved(row, size)
+        )
+
+    def _loop(self, outer: Statements, node: Node) -> None:
+        source, scope, body = self._source, outer.scope, node.detail
+        count = outer.scalar(node.args[0])
+        variables: dict[Node, Value] = {}
+        for carry, start in zip(body.carries, node.args[1:], strict=True):
+            if (tile := outer.tile(carry.shape)).covers():
+                variables[carry] = source.variable(outer.whole(carry.shape, value_of(start)), tile.block)
+            else:
+                outer.fill(outer.new_buffer(carry), carry.shape, value_of(start))
+
+        block: AbstractContextManager[Value | None]
+        if count.dtype == torch.bool:  # Finding out that no lane takes part would cost more than it saves.
+            block = nullcontext() if count.shape else source.only_if(count)
+        else:
+            block = source.counting(self._most_turns(scope, cast(source, count, torch.int64)))
+        with block as counter:
+            index, takes_part = counter or source.literal(0, torch.int64), None
+            if count.shape:
+                takes_part = compute(source, "lt", index, count) if counter else count
+                scope = replace(scope, active=(source.all_of([*scope.active, takes_part]),))
+            inner = Statements(self._storage, scope)
+            for carry, variable in variables.items():
+                inner.hold(carry, variable)
+            self._body(scope, body, index)
+            self._replace_carries(inner, body, variables, takes_part)
+
+        for result in node.region.nodes:
+            if result.op == "result" and result.args[0] is node:
+                if (carry := body.carries[result.detail]) in variables:
+                    outer.hold(result, variables[carry])
+                else:
+                    self._storage.buffers[result] = self._storage.buffers[carry]
+
+    def _most_turns(self, scope: Scope, count: Value) -> Value:
+        if count.literal is not None:
+            return count
+        # The count of a lane that sits out, or has failed, could be anything.
+        sound = self._source.all_of(
+            [self._source.apply("{} == 0", scope.failure, dtype=torch.bool), *scope.active]
+        )
+        return self._largest(
+            compute(self._source, "where", sound, count, self._source.literal(0, torch.int64))
+        )
+
+    def _replace_carries(
+        self, statements: Statements, body: Region, variables: dict[Node, Value], takes_part: Value | None
+    ) -> None:
+        source, renewed = self._source, {}
+        for carry, new in zip(body.carries, body.yields, strict=True):
+            if new is carry:
+                continue
+            formula = _reshaped(new, carry)
+            if carry in variables:
+                value = statements.whole(carry.shape, formula)
+                if takes_part:
+                    value = compute(source, "where", takes_part, value, variables[carry])
+                # A new value may be another carry's old one.
+                renewed[variables[carry]] = source.variable(value, value.shape)
+            else:
+                statements.fill(self._storage.buffers[carry], carry.shape, formula)
+        for variable, value in renewed.items():
+            source.assign(variable, value)
+
+    @staticmethod
+    def _lanes_for(each: Node, outer: Team) -> Team | None:
+        """None if the turns have to follow each other."""
+        if outer.lanes > 1 or not writes_own_rows(each):
+            return None
+        team = team_of_each(each, outer.threads)
+        return team if team.lanes > 1 else None
+
+    def _each(self, outer: Statements, node: Node) -> None:
+        source, storage, count = self._source, self._storage, node.args[0].detail
+        team = self._lanes_for(node, outer.scope.team)
+        scope = self._side_by_side(team, outer.scope.failure) if team else outer.scope
+        emits = [emit for emit in node.detail.nodes if emit.op == "emit"]
+        for emit in emits:
+            if emit.detail[1]:  # Each lane keeps a sum of its own.
+                result, zero = result_of(emit), source.literal(0, emit.dtype)
+                storage.buffers[emit] = storage.allocate(scope, result.size, emit.dtype)
+                Statements(storage, scope).fill(
+                    storage.buffers[emit], result.shape, lambda *_, zero=zero: zero
+                )
+            else:
+                storage.buffers[emit] = outer.new_buffer(result_of(emit))
+
+        groups = -(-count // team.lanes) if team else count
+        with source.counting(source.literal(groups, torch.int64)) if groups > 1 else nullcontext() as counter:
+            index, inner = counter or source.literal(0, torch.int64), scope
+            if team:
+                index, inner = self._turns(scope, index, source.literal(count, torch.int64))
+            self._body(inner, node.detail, index)
+        if team:
+            source.assign(outer.scope.failure, self._largest(scope.failure))
+
+        for emit in emits:
+            result, sums = result_of(emit), storage.buffers[emit]
+            if emit.detail[1] and team:
+                ((_, lane_step),) = sums.start
+                every_lane = Buffer(sums.pointer, sums.key)
+                strides = (*(stride * sums.step for stride in dense_strides(result.shape)), lane_step)
+                rank = len(result.shape)
+                outer.fold(
+                    result,
+                    "sum",
+                    (*result.shape, team.lanes),
+                    contents_of(every_lane, strides),
+                    [rank, *range(rank)],
+                )
+            else:
+                storage.buffers[result] = sums
+
+
+def _reshaped(stored: Node, like: Node) -> Formula:
+    return lambda elements, position: elements.stored(stored, combine(position, dense_strides(like.shape)))

@@ -1,0 +1,139 @@
+"""Compiles a graph with Triton, which keeps the machine code on disk, and launches it."""
+
+import contextlib
+import hashlib
+import linecache
+import os
+import tempfile
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra import libdevice
+
+from fedsgd.engines.gpu.function import Function
+from fedsgd.engines.gpu.layout import WARP, team_of_runs
+from fedsgd.engines.gpu.lookahead import look_ahead
+from fedsgd.engines.gpu.memory import MirroredMemory
+from fedsgd.engines.interface import cache_folder
+from fedsgd.engines.ir import Graph
+from fedsgd.engines.primitives import Column
+from fedsgd.engines.recorder import count_of_changes
+from fedsgd.engines.refusal import Unsuited
+
+OPTIONS = {
+    # A fused multiply-add inside a reduction would leave the threads with sums that differ in the
+    # last bit, and they could then part at a branch.
+    "enable_fp_fusion": False,
+    "enable_reflect_ftz": False,  # Keep float32's subnormal numbers.
+    "num_stages": 1,  # No load may move ahead of a barrier.
+}
+# Inputs up to this size are copied before every block. Larger ones only when torch saw them change.
+_ALWAYS_COPIED_BYTES = 2**24
+_INTERPRETED_PROCESSORS = 132
+
+
+@triton.jit
+def multiply(a, b):  # type: ignore[no-untyped-def]
+    return a * b
+
+
+@lru_cache(maxsize=32)
+def load(text: str) -> Any:
+    """The Triton function that this text defines."""
+    namespace = {"__name__": __name__, "tl": tl, "libdevice": libdevice, "multiply": multiply}
+    if triton.knobs.runtime.interpret:
+        from fedsgd.engines.gpu.interpreted import STAND_INS
+
+        namespace |= STAND_INS
+    # Triton reads a function's source, as a traceback would.
+    name = f"<fedsgd kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
+    exec(compile(text, name, "exec"), namespace)
+    return triton.jit(namespace["kernel"], do_not_specialize=["runs"])
+
+
+@contextlib.contextmanager
+def _our_cache() -> Iterator[None]:
+    """Triton cannot work without a folder to write to."""
+    folder = cache_folder() / "triton"
+    with contextlib.suppress(OSError):
+        cache_folder().mkdir(parents=True, exist_ok=True, mode=0o700)
+        folder.mkdir(exist_ok=True)
+    with triton.knobs.cache.scope(), tempfile.TemporaryDirectory() as spare:
+        triton.knobs.cache.dir = str(folder) if os.access(folder, os.W_OK) else spare
+        yield
+
+
+class Kernel:
+    """The compiled program, bound to its tables. Raises `Unsuited` if this GPU cannot run it."""
+
+    def __init__(self, graph: Graph, memory: MirroredMemory) -> None:
+        self._memory, device = memory, memory.device
+        is_real = device.type == "cuda"
+        processors = (
+            torch.cuda.get_device_properties(device).multi_processor_count
+            if is_real
+            else _INTERPRETED_PROCESSORS
+        )
+        self.team = team = team_of_runs(graph, memory.runs, processors)
+        if team.lanes == 1:
+            look_ahead(graph)
+        function = Function(graph, team)
+        self.text, self._interface, self.columns = (
+            function.text,
+            function.interface,
+            function.interface.columns,
+        )
+        self._grid = (-(-memory.runs // team.lanes),)
+        self._options = {"num_warps": team.lanes * team.threads // WARP, **OPTIONS}
+        self._function = load(self.text)
+        self._copies: dict[Tensor, tuple[Tensor, int]] = {}
+        try:
+            scratch = torch.empty(
+                self._grid[0] * self._interface.scratch_bytes + 1, dtype=torch.uint8, device=device
+            )
+            self._failures = torch.zeros(memory.runs, dtype=torch.int32, device=device)
+            self._own = self._interface.constant_values().to(device), scratch, self._failures, memory.runs
+            arguments = self._arguments()
+        except torch.OutOfMemoryError as error:
+            raise Unsuited(
+                f"the data and the state of {memory.runs:,} runs do not fit in its memory"
+            ) from error
+        if is_real:
+            self._compile(arguments)
+
+    def _compile(self, arguments: list[Any]) -> None:
+        try:
+            with _our_cache():
+                # A launch of no programs builds and loads all that a real one needs.
+                self.compiled = self._function[(0,)](*arguments, **self._options)
+        except Exception as error:
+            raise Unsuited(f"Triton could not build the kernel: {str(error).strip()[-300:]}") from error
+
+    def _input(self, values: Tensor) -> Tensor:
+        copy, changes = self._copies.get(values, (None, None))
+        if copy is None:
+            copy = values.to(self._memory.device, copy=True)
+        elif values.nbytes <= _ALWAYS_COPIED_BYTES or changes != count_of_changes(values):
+            copy.copy_(values)
+        self._copies[values] = copy, count_of_changes(values)
+        return copy
+
+    def _arguments(self) -> list[Any]:
+        sources = self._interface.inputs.values()
+        return [
+            *(self._memory.lend(x) if isinstance(x, Column) else self._input(x) for x in sources),
+            *self._own,
+        ]
+
+    def __call__(self) -> None:
+        with np.errstate(all="ignore"):  # The interpreter computes in NumPy, on padding too.
+            self._function[self._grid](*self._arguments(), **self._options)
+        codes = self._failures.cpu()
+        self._interface.check(int(codes[codes.bool().int().argmax()]))
