@@ -23,8 +23,9 @@ from fedsgd.cooperation import Alone, Centralized, DIGing, Federated, TokenWalk
 from fedsgd.datamodules import SyntheticClasses
 from fedsgd.engines import Table, draw, each, loop, when
 from fedsgd.engines.fused import FusedEngine
+from fedsgd.engines.gpu import function
 from fedsgd.engines.gpu.choice import has_gpu
-from fedsgd.engines.gpu.layout import Team
+from fedsgd.engines.gpu.layout import Team, team_of_each
 from fedsgd.engines.primitives import machine
 from fedsgd.errors import FedSGDError
 from fedsgd.models import LinearRegression, SoftmaxRegression
@@ -68,7 +69,7 @@ def layout(request, monkeypatch):
         return
     runs, agents = LAYOUTS[request.param]
     monkeypatch.setattr(jit, "team_of_runs", lambda *_: runs)
-    monkeypatch.setattr("fedsgd.engines.gpu.function.team_of_each", lambda *_: agents)
+    monkeypatch.setattr(function, "team_of_each", lambda *given: team_of_each(*given) and agents)
     if "tile" in request.param:
         monkeypatch.setattr(Team, "capacity", 4 if request.param == "tiles" else 8)
 
@@ -81,11 +82,11 @@ def assert_gpu_agrees(make=dict, **settings):
     assert_same_weights(*results)
 
 
-def assert_right_in_every_lane(function, *inputs, **tolerances):
+def assert_right_in_every_lane(program, *inputs, **tolerances):
     """Three runs, each on inputs of its own."""
 
     def varied(first, *others):
-        return function(first * (1 + machine().run * 0.25), *others)
+        return program(first * (1 + machine().run * 0.25), *others)
 
     expected, actual = (run_on(engine, varied, *inputs, runs=3) for engine in ("eager", "fused"))
     torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
@@ -199,8 +200,8 @@ def test_a_nan_survives_extremes():
 @settings(max_examples=15 if REAL else 2, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(**primitives.PROGRAMS)
 def test_random_programs_agree(layout, moves, kept, size):
-    function, start, turns = primitives.program_of(moves, kept, size if REAL else 5)
-    assert_right_in_every_lane(function, start, turns if REAL else turns // 2, rtol=1e-10, atol=1e-10)
+    program, start, turns = primitives.program_of(moves, kept, size if REAL else 5)
+    assert_right_in_every_lane(program, start, turns if REAL else turns // 2, rtol=1e-10, atol=1e-10)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, indirect=True)

@@ -40,8 +40,8 @@ class FusedEngine(Engine):
     watched, except inside objects of the `ignored` types.
 
     With `device="cuda"` it raises `Unsuited` if there is no GPU that can run the program. "auto" takes
-    the device that should be the sooner done with `steps` turns of the program's innermost
-    loop of unknown length. If it passes over a faster GPU, `passed_over` says why.
+    the device that should finish `steps` steps sooner. If it has to pass over the GPU, `passed_over`
+    says why.
     """
 
     name = "fused"
@@ -61,7 +61,7 @@ class FusedEngine(Engine):
         self._parts, self._ignored = parts, ignored
         self._seed = torch.tensor([seed])
         self.threads = min(runs, torch.get_num_threads())
-        self.passed_over: Unsuited | None = None
+        self.passed_over: str | None = None
         graph = self._checked_trace()
         if device == "cuda" or (device == "auto" and is_faster_on_gpu(graph, runs, steps, self.threads)):
             try:
@@ -71,7 +71,7 @@ class FusedEngine(Engine):
             except Unsuited as refusal:
                 if device == "cuda":
                     raise
-                self.device, self.memory, self.passed_over = "cpu", Memory(runs), Unsuited(str(refusal))
+                self.device, self.memory, self.passed_over = "cpu", Memory(runs), str(refusal)
         self._compile(graph)
 
     def _trace(self, filler: float) -> Graph:

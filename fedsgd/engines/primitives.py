@@ -156,7 +156,7 @@ def when(condition: bool | Tensor, body: Callable[[T], T], carry: T) -> T:
 def each(ids: int | Tensor, body: Callable[[Tensor], Any], *, summed: bool = False) -> Any:
     """`body(id)` for each id, or for 0 … ids − 1, stacked in rows or summed in order.
 
-    The calls must be independent: none may read a table row that another one writes.
+    The calls must be independent: none may read or write a table row that another one writes.
     """
     ids = torch.arange(ids) if isinstance(ids, int) else ids
     return machine().each(ids, lambda one: _nested(body, one), summed)

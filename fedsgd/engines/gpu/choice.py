@@ -5,8 +5,15 @@ import os
 
 import torch
 
-from fedsgd.engines.ir import Graph
+from fedsgd.engines.gpu.layout import Team, team_of_each, team_of_runs
+from fedsgd.engines.ir import Graph, Region, is_repeated
 from fedsgd.engines.refusal import Unsuited
+
+# Seconds, fitted to an H100 and the cores beside it.
+_CPU_OPERATION, _CPU_ELEMENT = 0.1e-9, 0.05e-9
+_GPU_OPERATION, _GPU_ELEMENT = 3e-9, 3e-9
+_GPU_START = 4.0  # Waking the driver, and compiling.
+_UNHINDERED_THREADS = 256  # On one multiprocessor. Beyond this they wait for each other.
 
 
 def has_gpu() -> bool:
@@ -24,5 +31,33 @@ def gpu_device() -> torch.device:
     return torch.device("cpu") if is_interpreted else torch.device("cuda", torch.cuda.current_device())
 
 
-def is_faster_on_gpu(graph: Graph, runs: int, repeats: int, threads: int) -> bool:
-    return False
+def _work(region: Region, team: Team | None) -> tuple[float, float]:
+    """The operations that one thread does in turn, and their elements. With no team, on the CPU.
+
+    A loop of unknown length counts as one turn, and what lies in no loop counts as nothing.
+    """
+    operations = elements = 0.0
+    for node in region.nodes:
+        if node.op in ("loop", "each"):
+            turns = node.args[0].detail if node.args[0].op == "constant" else 1
+            spread = team_of_each(node, team) if team and node.op == "each" else None
+            turns = -(-turns // spread.lanes) if spread else turns
+            inner = _work(node.detail, spread or team)
+            operations, elements = operations + turns * inner[0], elements + turns * inner[1]
+        elif node.op in ("pointwise", "gather", "reduce", "scatter", "read", "write") and is_repeated(node):
+            size = node.args[-1].size if node.op in ("reduce", "scatter", "write") else node.size
+            operations, elements = operations + 1, elements + size / (team.threads if team else 1)
+    return operations, elements
+
+
+def is_faster_on_gpu(graph: Graph, runs: int, steps: int, threads: int) -> bool:
+    """An estimate, and no timing, so that one machine always makes the same choice."""
+    operations, elements = _work(graph.root, None)
+    on_cpu = steps * -(-runs // threads) * (operations * _CPU_OPERATION + elements * _CPU_ELEMENT)
+    if on_cpu < _GPU_START or not has_gpu():  # A small job does not even wake the driver.
+        return False
+    processors = torch.cuda.get_device_properties().multi_processor_count
+    team = team_of_runs(graph, runs, processors)
+    operations, elements = _work(graph.root, team)
+    crowding = max(1.0, runs * team.threads / (processors * _UNHINDERED_THREADS))
+    return _GPU_START + steps * crowding * (operations * _GPU_OPERATION + elements * _GPU_ELEMENT) < on_cpu

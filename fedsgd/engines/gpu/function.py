@@ -11,7 +11,7 @@ import torch
 
 from fedsgd.engines.gpu.arithmetic import cast, compute, fold
 from fedsgd.engines.gpu.expressions import Buffer, Scope, Storage
-from fedsgd.engines.gpu.layout import Team, team_of_each, writes_own_rows
+from fedsgd.engines.gpu.layout import Team, team_of_each
 from fedsgd.engines.gpu.source import Source, Value
 from fedsgd.engines.gpu.statements import Formula, Statements, contents_of, value_of
 from fedsgd.engines.gpu.tiles import block_shape, count_along, index_of
@@ -129,7 +129,8 @@ class Function:
         if count.dtype == torch.bool:  # Finding out that no lane takes part would cost more than it saves.
             block = nullcontext() if count.shape else source.only_if(count)
         else:
-            block = source.counting(self._most_turns(scope, cast(source, count, torch.int64)))
+            count = cast(source, count, torch.int64)
+            block = source.counting(self._most_turns(scope, count))
         with block as counter:
             index, takes_part = counter or source.literal(0, torch.int64), None
             if count.shape:
@@ -178,17 +179,9 @@ class Function:
         for variable, value in renewed.items():
             source.assign(variable, value)
 
-    @staticmethod
-    def _lanes_for(each: Node, outer: Team) -> Team | None:
-        """None if the turns have to follow each other."""
-        if outer.lanes > 1 or not writes_own_rows(each):
-            return None
-        team = team_of_each(each, outer.threads)
-        return team if team.lanes > 1 else None
-
     def _each(self, outer: Statements, node: Node) -> None:
         source, storage, count = self._source, self._storage, node.args[0].detail
-        team = self._lanes_for(node, outer.scope.team)
+        team = team_of_each(node, outer.scope.team)
         scope = self._side_by_side(team, outer.scope.failure) if team else outer.scope
         emits = [emit for emit in node.detail.nodes if emit.op == "emit"]
         for emit in emits:

@@ -91,8 +91,8 @@ class Kernel:
             function.interface.columns,
         )
         self._grid = (-(-memory.runs // team.lanes),)
-        self._options = {"num_warps": team.lanes * team.threads // WARP, **OPTIONS}
-        self._function = load(self.text)
+        self.options = {"num_warps": team.lanes * team.threads // WARP, **OPTIONS}
+        self.function = load(self.text)
         self._copies: dict[Tensor, tuple[Tensor, int]] = {}
         try:
             scratch = torch.empty(
@@ -100,7 +100,7 @@ class Kernel:
             )
             self._failures = torch.zeros(memory.runs, dtype=torch.int32, device=device)
             self._own = self._interface.constant_values().to(device), scratch, self._failures, memory.runs
-            arguments = self._arguments()
+            arguments = self.arguments()
         except torch.OutOfMemoryError as error:
             raise Unsuited(
                 f"the data and the state of {memory.runs:,} runs do not fit in its memory"
@@ -112,7 +112,7 @@ class Kernel:
         try:
             with _our_cache():
                 # A launch of no programs builds and loads all that a real one needs.
-                self.compiled = self._function[(0,)](*arguments, **self._options)
+                self.compiled = self.function[(0,)](*arguments, **self.options)
         except Exception as error:
             raise Unsuited(f"Triton could not build the kernel: {str(error).strip()[-300:]}") from error
 
@@ -125,7 +125,7 @@ class Kernel:
         self._copies[values] = copy, count_of_changes(values)
         return copy
 
-    def _arguments(self) -> list[Any]:
+    def arguments(self) -> list[Any]:
         sources = self._interface.inputs.values()
         return [
             *(self._memory.lend(x) if isinstance(x, Column) else self._input(x) for x in sources),
@@ -134,6 +134,6 @@ class Kernel:
 
     def __call__(self) -> None:
         with np.errstate(all="ignore"):  # The interpreter computes in NumPy, on padding too.
-            self._function[self._grid](*self._arguments(), **self._options)
+            self.function[self._grid](*self.arguments(), **self.options)
         codes = self._failures.cpu()
         self._interface.check(int(codes[codes.bool().int().argmax()]))

@@ -45,7 +45,7 @@ def _width(region: Region) -> int:
     return padded(max(sizes))
 
 
-def writes_own_rows(each: Node) -> bool:
+def _writes_own_rows(each: Node) -> bool:
     """Turns that all write to one row have to keep their order."""
     varying: set[Node] = set()
     for node in each.detail.walk():
@@ -86,8 +86,10 @@ def team_of_runs(graph: Graph, runs: int, processors: int) -> Team:
     return Team(1, min(max(min(wanted, affordable), needed), _MOST_THREADS))
 
 
-def team_of_each(each: Node, threads: int) -> Team:
-    """How so many threads share the turns of an `each`."""
-    least = _within(_width(each.detail) // _MOST_HELD, 1, threads)
-    lanes = min(padded(each.args[0].detail), threads // least)
-    return Team(lanes, threads // lanes)
+def team_of_each(each: Node, outer: Team) -> Team | None:
+    """How the outer team's threads share the turns of an `each`. None if the turns follow each other."""
+    least = _within(_width(each.detail) // _MOST_HELD, 1, outer.threads)
+    lanes = min(padded(each.args[0].detail), outer.threads // least)
+    if outer.lanes > 1 or lanes == 1 or not _writes_own_rows(each):
+        return None
+    return Team(lanes, outer.threads // lanes)
