@@ -1,9 +1,11 @@
 """The pointwise operations and the reductions, on scalars and blocks, with torch's meaning."""
 
+from collections.abc import Callable
+
 import torch
 
 from fedsgd.engines.gpu.source import TYPES, Source, Value
-from fedsgd.engines.ir import COMPARISONS
+from fedsgd.engines.ir import COMPARISONS, Shape
 from fedsgd.engines.operations import FUNCTIONS
 
 # Triton's own float32 division, square root, exp and the like are approximations. These are not.
@@ -26,6 +28,7 @@ _SYMBOLS = {
     "gt": ">",
     "ge": ">=",
 }
+_BITS = {torch.float64: torch.int64, torch.float32: torch.int32}
 _ON_BOOLEANS = {"add": "or", "max": "or", "sub": "xor", "mul": "and", "min": "and", "div": "and"}
 
 
@@ -76,15 +79,28 @@ def compute(source: Source, name: str, *operands: Value) -> Value:
     return _shift(source, name, *operands)
 
 
-def fold(source: Source, name: str, x: Value, axis: int) -> Value:
-    """The reduction of `ir` with this name, over one axis of a block."""
-    shape = x.shape[:axis] + x.shape[axis + 1 :]
+def fold(source: Source, name: str, x: Value, axis: int | None, keep: bool = False) -> Value:
+    """The reduction of `ir` with this name, over one axis of a block or over all. `keep` leaves the axis in."""
     if x.dtype == torch.bool:
         name = {"sum": "max", "prod": "min"}.get(name, name)
-        return cast(source, fold(source, name, cast(source, x, torch.int32), axis), torch.bool)
-    text = f"tl.reduce({x}, {axis}, multiply)" if name == "prod" else f"tl.{name}({x}, {axis})"
-    folded = source.pure(text, x.dtype, shape)
+        return cast(source, fold(source, name, cast(source, x, torch.int32), axis, keep), torch.bool)
+    shape: Shape = ()
+    if axis is not None:
+        axis %= len(x.shape)
+        shape = x.shape[:axis] + (1,) * keep + x.shape[axis + 1 :]
+    if shape == x.shape:
+        return x
+    call = f"tl.reduce({x}, {axis}, multiply" if name == "prod" else f"tl.{name}({x}, {axis}"
+    folded = source.pure(f"{call}, keep_dims={keep})", x.dtype, shape)
     if name in ("max", "min") and x.dtype.is_floating_point:  # Triton's pass over a NaN.
-        has_nan = fold(source, "max", compute(source, "ne", x, x), axis)
+        has_nan = fold(source, "max", compute(source, "ne", x, x), axis, keep)
         return compute(source, "where", has_nan, source.literal(torch.nan, x.dtype), folded)
     return folded
+
+
+def only_one(source: Source, x: Value, is_it: Value, total: Callable[[Value], Value]) -> Value:
+    """The one element of each `total` at which `is_it` holds, exactly: the sum of its bits and zeros."""
+    bits = _BITS.get(x.dtype, x.dtype)
+    word = source.apply(f"{{}}.to({TYPES[bits]}, bitcast=True)", x, dtype=bits)
+    word = total(compute(source, "where", is_it, word, source.literal(0, bits)))
+    return source.apply(f"{{}}.to({TYPES[x.dtype]}, bitcast=True)", word, dtype=x.dtype)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
-from fedsgd.engines.gpu.arithmetic import cast, compute
+from fedsgd.engines.gpu.arithmetic import cast, compute, only_one
 from fedsgd.engines.gpu.layout import Team
 from fedsgd.engines.gpu.source import TYPES, Source, Value
 from fedsgd.engines.gpu.tiles import Tile, index_of
@@ -16,8 +17,6 @@ from fedsgd.engines.ir import Node, dense_strides
 from fedsgd.engines.places import Place, Position, behind, combine
 from fedsgd.engines.plan import Plan
 from fedsgd.engines.primitives import Column
-
-_BITS = {torch.float64: torch.int64, torch.float32: torch.int32}
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,9 @@ class Scope:
     lane: Value
     active: tuple[Value, ...]
     failure: Value
+
+    def where(self, condition: Value) -> Scope:
+        return replace(self, active=(*self.active, condition))
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,7 @@ class Elements:
         source, failure = self.source, self.scope.failure
         fails = source.apply("{} == 0", condition)
         fails = source.all_of([fails, *self.conditions])
-        if len(fails.shape) > len(failure.shape):
+        if self.tile.axes and fails.shape:
             fails = self.tile.folded("max", fails, self.tile.axes)
         code = source.literal(self.storage.interface.failure(message), torch.int32)
         source.assign(failure, source.apply("tl.where({0} & ({2} == 0), {1}, {2})", fails, code, failure))
@@ -171,13 +173,11 @@ class Elements:
         return tile.placed(value, axes)
 
     def _picked(self, own: Tile, value: Value, index: int) -> Value:
-        """One element, as the sum of its bits and zeros."""
-        source, dtype, bits = self.source, value.dtype, _BITS.get(value.dtype, value.dtype)
-        flat = index_of(source, combine(own.position, dense_strides(own.shape)))
-        is_it = source.all_of([source.apply(f"{{}} == {index}", flat, dtype=torch.bool), *own.bounds()])
-        value = source.apply(f"{{}}.to({TYPES[bits]}, bitcast=True)", value, dtype=bits)
-        value = own.folded("sum", compute(source, "where", is_it, value, source.literal(0, bits)), own.axes)
-        return source.apply(f"{{}}.to({TYPES[dtype]}, bitcast=True)", value, dtype=dtype)
+        flat = index_of(self.source, combine(own.position, dense_strides(own.shape)))
+        is_it = self.source.all_of(
+            [self.source.apply(f"{{}} == {index}", flat, dtype=torch.bool), *own.bounds()]
+        )
+        return only_one(self.source, value, is_it, partial(own.folded, "sum", dimensions=own.axes))
 
     def load(self, buffer: Buffer, place: Place) -> Value:
         return self.source.load(buffer.key, buffer.address(self.source, place), self.conditions)

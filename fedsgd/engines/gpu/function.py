@@ -4,20 +4,24 @@ Control flow is the same for all of a program's threads. Where lanes differ in a
 loop takes the most turns that any lane needs, and the others sit out under a mask.
 """
 
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
 from fedsgd.engines.gpu.arithmetic import cast, compute, fold
 from fedsgd.engines.gpu.expressions import Buffer, Scope, Storage
 from fedsgd.engines.gpu.layout import Team, team_of_each
+from fedsgd.engines.gpu.resident import ResidentRow, fixed_rows
 from fedsgd.engines.gpu.source import Source, Value
-from fedsgd.engines.gpu.statements import Formula, Statements, contents_of, value_of
+from fedsgd.engines.gpu.statements import Statements, contents_of, value_of
 from fedsgd.engines.gpu.tiles import block_shape, count_along, index_of
 from fedsgd.engines.ir import Graph, Node, Region, dense_strides, result_of
-from fedsgd.engines.places import Place, combine
+from fedsgd.engines.places import Place
 from fedsgd.engines.plan import Plan
+from fedsgd.engines.primitives import Column
+
+_CHEAP_OPERATIONS = 12
 
 
 class Function:
@@ -46,7 +50,10 @@ class Function:
         )
 
     def _write(self, graph: Graph, addressed: set[Node]) -> None:
-        self._source = source = Source()
+        self._source = source = Source(
+            max(1, *(sum(size > 1 for size in x.shape) for x in graph.root.walk()))
+        )
+        self._resident: dict[Column, ResidentRow] = {}
         self._storage = Storage(source, self._plan, addressed)
         scope = self._side_by_side(self._team, source.literal(0, torch.int32))
         self._run, scope = self._turns(scope, Value("program", torch.int64), Value("runs", torch.int32))
@@ -55,8 +62,8 @@ class Function:
         source.store("failures", pointer, scope.failure, scope.active)
 
     def _side_by_side(self, team: Team, failure: Value) -> Scope:
-        source, shape = self._source, block_shape(team, ())
-        lane = count_along(source, shape, 0) if shape else source.literal(0, torch.int64)
+        source, shape = self._source, block_shape(self._source, team, ())
+        lane = count_along(source, team, shape, -2) if shape else source.literal(0, torch.int64)
         return Scope(team, lane, (), source.variable(failure, shape))
 
     def _turns(self, scope: Scope, group: Value, count: Value) -> tuple[Value, Scope]:
@@ -67,13 +74,7 @@ class Function:
         turn = index_of(self._source, Place(counters=((group, lanes), (scope.lane, 1))))
         if count.literal and count.literal % lanes == 0:
             return turn, scope
-        return turn, replace(scope, active=(compute(self._source, "lt", turn, count),))
-
-    def _largest(self, value: Value) -> Value:
-        """Over all lanes."""
-        while value.shape:
-            value = fold(self._source, "max", value, len(value.shape) - 1)
-        return value
+        return turn, scope.where(compute(self._source, "lt", turn, count))
 
     def _body(self, scope: Scope, region: Region, index: Value) -> None:
         statements = Statements(self._storage, scope)
@@ -86,17 +87,16 @@ class Function:
     def _statement(self, statements: Statements, node: Node, index: Value) -> None:
         match node.op:
             case "loop":
-                self._loop(statements, node)
+                with self._rows_resident(statements, node):
+                    self._loop(statements, node)
             case "each":
                 self._each(statements, node)
             case "reduce":
                 statements.reduce(node)
             case "scatter":
                 statements.scatter(node)
-            case "read":
-                statements.define(node, contents_of(self._row(statements, node), dense_strides(node.shape)))
-            case "write":
-                statements.fill(self._row(statements, node), node.args[1].shape, value_of(node.args[1]))
+            case "read" | "write":
+                self._access(statements, node)
             case "emit":
                 (value,), summed = node.args, node.detail[1]
                 target = (
@@ -108,12 +108,36 @@ class Function:
             case _:
                 statements.define(node, lambda elements, position: elements.evaluate(node, position))
 
-    def _row(self, statements: Statements, node: Node) -> Buffer:
-        column, row = node.detail, statements.scalar(node.args[0])
+    def _row(self, column: Column, number: Value) -> Buffer:
         size = torch.Size(column.shape).numel()
         return (
-            Buffer(self._storage.input(column), column).moved(self._run, column.rows * size).moved(row, size)
+            Buffer(self._storage.input(column), column)
+            .moved(self._run, column.rows * size)
+            .moved(number, size)
         )
+
+    def _access(self, statements: Statements, node: Node) -> None:
+        column, number, value = node.detail, statements.scalar(node.args[0]), node.args[-1]
+        resident, row = self._resident.get(column), self._row(column, number)
+        if node.op == "read" and resident:
+            statements.hold(node, resident.read())
+        elif node.op == "read":
+            statements.define(node, contents_of(row, dense_strides(node.shape)))
+        elif resident:
+            resident.write(statements.reshaped(value, column.shape), statements.scope.active)
+        else:
+            statements.fill(row, value.shape, value_of(value))
+
+    @contextmanager
+    def _rows_resident(self, outer: Statements, loop: Node) -> Iterator[None]:
+        before = dict(self._resident)
+        for column, row in fixed_rows(loop).items() if loop.args[0].dtype != torch.bool else ():
+            if column not in before and outer.tile(column.shape).covers():
+                number = outer.scalar(row)
+                self._resident[column] = ResidentRow(outer, column, number, self._row(column, number))
+        yield
+        for column in [column for column in self._resident if column not in before]:
+            self._resident.pop(column).store()
 
     def _loop(self, outer: Statements, node: Node) -> None:
         source, scope, body = self._source, outer.scope, node.detail
@@ -126,8 +150,10 @@ class Function:
                 outer.fill(outer.new_buffer(carry), carry.shape, value_of(start))
 
         block: AbstractContextManager[Value | None]
-        if count.dtype == torch.bool:  # Finding out that no lane takes part would cost more than it saves.
-            block = nullcontext() if count.shape else source.only_if(count)
+        if count.dtype == torch.bool:
+            # Finding out that no lane takes part can cost more than it saves.
+            is_skipped = not count.shape or sum(x.op == "pointwise" for x in body.walk()) > _CHEAP_OPERATIONS
+            block = source.only_if(self._most_turns(scope, count)) if is_skipped else nullcontext()
         else:
             count = cast(source, count, torch.int64)
             block = source.counting(self._most_turns(scope, count))
@@ -135,7 +161,7 @@ class Function:
             index, takes_part = counter or source.literal(0, torch.int64), None
             if count.shape:
                 takes_part = compute(source, "lt", index, count) if counter else count
-                scope = replace(scope, active=(source.all_of([*scope.active, takes_part]),))
+                scope = scope.where(takes_part)
             inner = Statements(self._storage, scope)
             for carry, variable in variables.items():
                 inner.hold(carry, variable)
@@ -150,14 +176,13 @@ class Function:
                     self._storage.buffers[result] = self._storage.buffers[carry]
 
     def _most_turns(self, scope: Scope, count: Value) -> Value:
-        if count.literal is not None:
+        source = self._source
+        if count.literal is not None or (count.dtype == torch.bool and not count.shape):
             return count
         # The count of a lane that sits out, or has failed, could be anything.
-        sound = self._source.all_of(
-            [self._source.apply("{} == 0", scope.failure, dtype=torch.bool), *scope.active]
-        )
-        return self._largest(
-            compute(self._source, "where", sound, count, self._source.literal(0, torch.int64))
+        sound = source.all_of([source.apply("{} == 0", scope.failure, dtype=torch.bool), *scope.active])
+        return fold(
+            source, "max", compute(source, "where", sound, count, source.literal(0, count.dtype)), None
         )
 
     def _replace_carries(
@@ -167,15 +192,14 @@ class Function:
         for carry, new in zip(body.carries, body.yields, strict=True):
             if new is carry:
                 continue
-            formula = _reshaped(new, carry)
             if carry in variables:
-                value = statements.whole(carry.shape, formula)
+                value = statements.reshaped(new, carry.shape)
                 if takes_part:
                     value = compute(source, "where", takes_part, value, variables[carry])
                 # A new value may be another carry's old one.
                 renewed[variables[carry]] = source.variable(value, value.shape)
             else:
-                statements.fill(self._storage.buffers[carry], carry.shape, formula)
+                statements.fill(self._storage.buffers[carry], new.shape, value_of(new))
         for variable, value in renewed.items():
             source.assign(variable, value)
 
@@ -201,7 +225,7 @@ class Function:
                 index, inner = self._turns(scope, index, source.literal(count, torch.int64))
             self._body(inner, node.detail, index)
         if team:
-            source.assign(outer.scope.failure, self._largest(scope.failure))
+            source.assign(outer.scope.failure, fold(source, "max", scope.failure, None))
 
         for emit in emits:
             result, sums = result_of(emit), storage.buffers[emit]
@@ -219,7 +243,3 @@ class Function:
                 )
             else:
                 storage.buffers[result] = sums
-
-
-def _reshaped(stored: Node, like: Node) -> Formula:
-    return lambda elements, position: elements.stored(stored, combine(position, dense_strides(like.shape)))

@@ -10,7 +10,8 @@ from fedsgd.engines.ir import Graph, Node, Region, is_repeated
 
 WARP = 32
 # Elements of one tensor for each thread: what is aimed at, and the most that stay in registers.
-_SHARE, _MOST_HELD = 8, 32
+_SHARE, _MOST_HELD = 16, 32
+_LANE_SHARE = 32
 _MOST_THREADS = 512
 # So many threads keep one multiprocessor busy.
 _BUSY_THREADS = 1024
@@ -88,7 +89,7 @@ def team_of_runs(graph: Graph, runs: int, processors: int) -> Team:
 
 def team_of_each(each: Node, outer: Team) -> Team | None:
     """How the outer team's threads share the turns of an `each`. None if the turns follow each other."""
-    least = _within(_width(each.detail) // _MOST_HELD, 1, outer.threads)
+    least = _within(_width(each.detail) // _LANE_SHARE, 1, outer.threads)
     lanes = min(padded(each.args[0].detail), outer.threads // least)
     if outer.lanes > 1 or lanes == 1 or not _writes_own_rows(each):
         return None

@@ -54,7 +54,9 @@ def _row_major(pointer: Value) -> str:
 
 
 class Source:
-    def __init__(self) -> None:
+    def __init__(self, rank: int = 1) -> None:
+        """No tensor has more than `rank` dimensions longer than one."""
+        self.rank = rank
         self.entry: list[str] = []
         self.lines: list[str] = []
         self._count = 0
@@ -122,10 +124,6 @@ class Source:
     def broadcast(self, value: Value, shape: Shape) -> Value:
         if value.shape == shape:
             return value
-        if value.shape:
-            value = self.expanded(
-                value, [False] * (len(shape) - len(value.shape)) + [True] * len(value.shape)
-            )
         return self.pure(f"tl.broadcast_to({value}, {list(shape)})", value.dtype, shape)
 
     def expanded(self, value: Value, is_own: Sequence[bool]) -> Value:
@@ -143,13 +141,6 @@ class Source:
             value
             if value.shape == shape
             else self.pure(f"tl.reshape({value}, {list(shape)})", value.dtype, shape)
-        )
-
-    def last_two_swapped(self, value: Value) -> Value:
-        rank = len(value.shape)
-        order = [*range(rank - 2), rank - 1, rank - 2]
-        return self.pure(
-            f"tl.permute({value}, {order})", value.dtype, tuple(value.shape[axis] for axis in order)
         )
 
     def all_of(self, conditions: Sequence[Value]) -> Value:

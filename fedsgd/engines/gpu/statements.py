@@ -43,6 +43,9 @@ class Statements:
     def __init__(self, storage: Storage, scope: Scope) -> None:
         self.storage, self.scope, self.source = storage, scope, storage.source
 
+    def where(self, condition: Value) -> "Statements":
+        return Statements(self.storage, self.scope.where(condition))
+
     def tile(self, shape: Shape) -> Tile:
         return Tile(self.source, self.scope.team, shape)
 
@@ -51,6 +54,14 @@ class Statements:
         tile = self.tile(shape)
         value = formula(Elements(self.storage, self.scope, tile), tile.position)
         return self.source.broadcast(value, tile.block) if tile.axes else value
+
+    def reshaped(self, node: Node, shape: Shape) -> Value:
+        """The node's elements as a tensor of another shape, which fits in one tile."""
+        if [size for size in shape if size > 1] == [size for size in node.shape if size > 1]:
+            return self.whole(node.shape, value_of(node))
+        copy = self.storage.allocate(self.scope, node.size, node.dtype)
+        self.fill(copy, node.shape, value_of(node))
+        return self.whole(shape, contents_of(copy, dense_strides(shape)))
 
     def scalar(self, node: Node) -> Value:
         return self.whole(node.shape, value_of(node))
