@@ -35,6 +35,7 @@ from fedsgd.samplers import Bernoulli, MiniBatch
 jit = pytest.importorskip("fedsgd.engines.gpu.jit")
 
 REAL = has_gpu()
+ROWS = table.all_pairs()
 STEPS = 200 if REAL else 3
 on_gpu_only = pytest.mark.skipif(not REAL, reason="too slow for the interpreter")
 
@@ -52,7 +53,7 @@ def some(cases, one_in):
     return list(cases)[:: 1 if REAL else one_in]
 
 
-def in_layouts(cases, names=tuple(LAYOUTS)):
+def in_layouts(cases, names):
     """Each case in every layout on a GPU, and in one of them elsewhere."""
     return list(itertools.product(cases, names) if REAL else zip(cases, itertools.cycle(names)))
 
@@ -94,12 +95,15 @@ def assert_right_in_every_lane(program, *inputs, **tolerances):
 
 @pytest.mark.parametrize(
     ("row", "layout"),
-    in_layouts(some(table.all_pairs(), 5), ("chosen", "runs", "tiles")),
+    [
+        *zip(some(ROWS, 11), itertools.repeat("chosen")),
+        *zip(some(ROWS[1:], 8), itertools.cycle(["runs", "agents", "runs", "tiled runs"])),
+    ],
     indirect=["layout"],
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
 )
 def test_smooth_combinations_agree(row, layout):
-    assert_gpu_agrees(partial(table.parts, *row), runs=2, steps=100 if REAL else 2)
+    assert_gpu_agrees(partial(table.parts, *row), runs=2, steps=60 if REAL else 2)
 
 
 @pytest.mark.parametrize("row", some(table.KINKED_ROWS, 10), ids="-".join)

@@ -80,7 +80,7 @@ def compute(source: Source, name: str, *operands: Value) -> Value:
 
 
 def fold(source: Source, name: str, x: Value, axis: int | None, keep: bool = False) -> Value:
-    """The reduction of `ir` with this name, over one axis of a block or over all. `keep` leaves the axis in."""
+    """The reduction of `ir` with this name, over one axis of a block or over all. It may `keep` it."""
     if x.dtype == torch.bool:
         name = {"sum": "max", "prod": "min"}.get(name, name)
         return cast(source, fold(source, name, cast(source, x, torch.int32), axis, keep), torch.bool)

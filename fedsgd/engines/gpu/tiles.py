@@ -35,7 +35,8 @@ def count_along(source: Source, team: Team, block: Shape, axis: int) -> Value:
     shape = tuple(size if place in spanned else 1 for place, size in enumerate(block))
     size, step = torch.Size(shape).numel(), torch.Size(shape[axis + 1 :]).numel()
     if team.lanes == 1:
-        text = f"tl.arange(0, {size})[{', '.join(':' if place == axis else 'None' for place in range(len(block)))}]"
+        subscript = ", ".join(":" if place == axis else "None" for place in range(len(block)))
+        text = f"tl.arange(0, {size})[{subscript}]"
     else:
         text = f"(tl.reshape(tl.arange(0, {size}), {list(shape)}) // {step} % {block[axis]})"
     return source.at_entry(f"{text}.to(tl.int64)", torch.int64, shape)
@@ -43,12 +44,14 @@ def count_along(source: Source, team: Team, block: Shape, axis: int) -> Value:
 
 def index_of(source: Source, place: Place, start: Value | None = None) -> Value:
     """The place as a number, added to `start` if that is given, which may be a pointer."""
+    constant = place.constant + sum(int(x.literal) * factor for x, factor in place.counters if x.literal)
     terms = [
         counter if factor == 1 else source.apply("{} * {}", counter, source.literal(factor, torch.int64))
         for counter, factor in place.counters
+        if counter.literal is None
     ]
-    if place.constant or not (terms or start):
-        terms.append(source.literal(place.constant, torch.int64))
+    if constant or not (terms or start):
+        terms.append(source.literal(constant, torch.int64))
     total = start or terms.pop(0)
     for term in terms:
         total = source.apply("{} + {}", total, term, dtype=total.dtype)
