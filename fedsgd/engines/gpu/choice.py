@@ -9,11 +9,11 @@ from fedsgd.engines.gpu.layout import Team, team_of_each, team_of_runs
 from fedsgd.engines.ir import Graph, Region, is_repeated
 from fedsgd.engines.refusal import Unsuited
 
-# Seconds, fitted to an H100 and the cores beside it.
+# Seconds, fitted to a Hopper GPU and the cores beside it, and erring on the side of the CPU.
 _CPU_OPERATION, _CPU_ELEMENT = 0.1e-9, 0.05e-9
-_GPU_OPERATION, _GPU_ELEMENT = 3e-9, 3e-9
+_GPU_OPERATION, _GPU_ELEMENT = 5e-9, 4e-9
 _GPU_START = 4.0  # Waking the driver, and compiling.
-_UNHINDERED_THREADS = 256  # On one multiprocessor. Beyond this they wait for each other.
+_UNHINDERED_THREADS = 64  # On one multiprocessor. Beyond this they share its arithmetic units.
 
 
 def has_gpu() -> bool:
@@ -59,5 +59,5 @@ def is_faster_on_gpu(graph: Graph, runs: int, steps: int, threads: int) -> bool:
     processors = torch.cuda.get_device_properties().multi_processor_count
     team = team_of_runs(graph, runs, processors)
     operations, elements = _work(graph.root, team)
-    crowding = max(1.0, runs * team.threads / (processors * _UNHINDERED_THREADS))
-    return _GPU_START + steps * crowding * (operations * _GPU_OPERATION + elements * _GPU_ELEMENT) < on_cpu
+    crowding = max(1.0, -(-runs // processors) * team.threads / _UNHINDERED_THREADS)
+    return _GPU_START + steps * (operations * _GPU_OPERATION + crowding * elements * _GPU_ELEMENT) < on_cpu

@@ -17,7 +17,7 @@ from torch import Tensor
 from triton.language.extra import libdevice
 
 from fedsgd.engines.gpu.function import Function
-from fedsgd.engines.gpu.layout import WARP, team_of_runs
+from fedsgd.engines.gpu.layout import WARP, register_limit, team_of_runs
 from fedsgd.engines.gpu.lookahead import look_ahead
 from fedsgd.engines.gpu.memory import MirroredMemory
 from fedsgd.engines.interface import cache_folder
@@ -91,7 +91,7 @@ class Kernel:
             function.interface.columns,
         )
         self._grid = (-(-memory.runs // team.lanes),)
-        self.options = {"num_warps": team.lanes * team.threads // WARP, **OPTIONS}
+        self.options: dict[str, Any] = {"num_warps": team.size // WARP, **OPTIONS}
         self.function = load(self.text)
         self._copies: dict[Tensor, tuple[Tensor, int]] = {}
         try:
@@ -106,13 +106,16 @@ class Kernel:
                 f"the data and the state of {memory.runs:,} runs do not fit in its memory"
             ) from error
         if is_real:
-            self._compile(arguments)
+            self._compile(arguments, register_limit(team, memory.runs, processors))
 
-    def _compile(self, arguments: list[Any]) -> None:
+    def _compile(self, arguments: list[Any], registers: int | None) -> None:
         try:
             with _our_cache():
-                # A launch of no programs builds and loads all that a real one needs.
-                self.compiled = self.function[(0,)](*arguments, **self.options)
+                for self.options["maxnreg"] in (registers, None):
+                    # A launch of no programs builds and loads all that a real one needs.
+                    self.compiled = self.function[(0,)](*arguments, **self.options)
+                    if not registers or self.compiled.n_spills <= registers:
+                        break  # With more words in memory than in registers, the limit would do harm.
         except Exception as error:
             raise Unsuited(f"Triton could not build the kernel: {str(error).strip()[-300:]}") from error
 

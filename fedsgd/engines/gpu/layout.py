@@ -10,11 +10,13 @@ from fedsgd.engines.ir import Graph, Node, Region, is_repeated
 
 WARP = 32
 # Elements of one tensor for each thread: what is aimed at, and the most that stay in registers.
-_SHARE, _MOST_HELD = 16, 32
-_LANE_SHARE = 32
+_SHARE, _MOST_HELD = 8, 32
 _MOST_THREADS = 512
-# So many threads keep one multiprocessor busy.
-_BUSY_THREADS = 1024
+# Four threads that read neighbouring doubles use all of the 32 bytes that the cache fetches.
+_SECTOR_THREADS = 4
+# A multiprocessor's registers, and how many threads keep it busy.
+_REGISTERS, _BUSY_THREADS = 2**16, 1024
+_MOST_REGISTERS = 255  # Of one thread.
 
 
 def padded(size: int) -> int:
@@ -30,9 +32,13 @@ class Team:
     threads: int
 
     @property
+    def size(self) -> int:
+        return self.lanes * self.threads
+
+    @property
     def capacity(self) -> int:
         """The most elements that one turn handles at a time."""
-        return self.threads * (_MOST_HELD if self.lanes * self.threads < _MOST_THREADS else _MOST_HELD // 2)
+        return self.threads * (_MOST_HELD if self.size < _MOST_THREADS else _MOST_HELD // 2)
 
 
 def _width(region: Region) -> int:
@@ -82,14 +88,25 @@ def team_of_runs(graph: Graph, runs: int, processors: int) -> Team:
     if not bodies and affordable < WARP and width <= WARP // 2 * _SHARE:
         threads = max(1, affordable, width // _MOST_HELD * 2)
         return Team(WARP // threads, threads)
-    wanted = max([width // _SHARE, *(count * _within(size // _SHARE, 1, WARP) for count, size in bodies)])
+    # A reduction within one warp needs no barrier, so a run's own tensors are spread more thinly.
+    wanted = max(
+        [width // (2 * _SHARE), *(count * _within(size // _SHARE, 1, WARP) for count, size in bodies)]
+    )
     needed = max([width // _MOST_HELD, WARP])
     return Team(1, min(max(min(wanted, affordable), needed), _MOST_THREADS))
 
 
+def register_limit(team: Team, runs: int, processors: int) -> int | None:
+    """The registers of a thread with which all runs fit on the GPU at once, or enough of them do."""
+    programs = -(-runs // (team.lanes * processors))
+    limit = _REGISTERS // min(programs * team.size, _BUSY_THREADS) // 8 * 8
+    return limit if programs > 1 and limit < _MOST_REGISTERS else None
+
+
 def team_of_each(each: Node, outer: Team) -> Team | None:
     """How the outer team's threads share the turns of an `each`. None if the turns follow each other."""
-    least = _within(_width(each.detail) // _LANE_SHARE, 1, outer.threads)
+    width = _width(each.detail)
+    least = _within(max(width // _MOST_HELD, min(width // _SHARE, _SECTOR_THREADS)), 1, outer.threads)
     lanes = min(padded(each.args[0].detail), outer.threads // least)
     if outer.lanes > 1 or lanes == 1 or not _writes_own_rows(each):
         return None
