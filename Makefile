@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test lint benchmark gpu
 
 install: .venv/installed
 
@@ -20,6 +20,12 @@ lint: install
 benchmark: install
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[benchmark]'
 	$(BIN)/python scripts/benchmark.py
+
+gpu: install
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[benchmark]' 'jax[cuda13]'
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU.")'
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 16 tests/test_gpu.py tests/test_gpu_setup.py
+	$(BIN)/python scripts/benchmark.py --device cuda
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
