@@ -61,17 +61,21 @@ def test_auto_takes_the_gpu_only_for_long_and_wide_jobs(job, device, monkeypatch
     assert Simulation(recipe, SyntheticLinear(10, agents=agents)).engine.device == device
 
 
-def test_what_the_gpu_refuses_is_an_error_or_runs_on_the_cpu(monkeypatch):
-    def full(*_):
-        raise torch.OutOfMemoryError
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [(torch.OutOfMemoryError(), "do not fit"), (RuntimeError("it is busy"), "it is busy")],
+)
+def test_what_the_gpu_refuses_is_an_error_or_runs_on_the_cpu(error, reason, monkeypatch):
+    def fail(*_):
+        raise error
 
-    monkeypatch.setattr(MirroredMemory, "lend", full)
+    monkeypatch.setattr(MirroredMemory, "lend", fail)
     monkeypatch.setattr(fused, "is_faster_on_gpu", lambda *_: True)
-    with pytest.raises(SettingError, match=r"cannot run on a GPU, because .* do not fit"):
+    with pytest.raises(SettingError, match=f"cannot run on a GPU, because .* {reason}"):
         train(device="cuda")
     result = train(steps=20)
     assert_same_weights(result, train(steps=20, engine="eager"))
-    assert any("runs on the CPU" in note and "do not fit" in note for note in result.summary["notes"])
+    assert any("runs on the CPU" in note and reason in note for note in result.summary["notes"])
 
 
 @pytest.mark.parametrize(

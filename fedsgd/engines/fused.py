@@ -63,15 +63,15 @@ class FusedEngine(Engine):
         self.threads = min(runs, torch.get_num_threads())
         self.passed_over: str | None = None
         graph = self._checked_trace()
-        if device == "cuda" or (device == "auto" and is_faster_on_gpu(graph, runs, steps, self.threads)):
-            try:
+        try:
+            if device == "cuda" or (device == "auto" and is_faster_on_gpu(graph, runs, steps, self.threads)):
                 self.device, self.memory = "cuda", MirroredMemory(runs, gpu_device())
                 self._compile(graph)
                 return
-            except Unsuited as refusal:
-                if device == "cuda":
-                    raise
-                self.device, self.memory, self.passed_over = "cpu", Memory(runs), str(refusal)
+        except Unsuited as refusal:
+            if device == "cuda":
+                raise
+            self.device, self.memory, self.passed_over = "cpu", Memory(runs), str(refusal)
         self._compile(graph)
 
     def _trace(self, filler: float) -> Graph:

@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -20,6 +22,23 @@ def has_gpu() -> bool:
     return torch.version.cuda is not None and torch.cuda.is_available()
 
 
+@contextmanager
+def refusing_on_failure() -> Iterator[None]:
+    """A card may be full, taken or too old, and a forked process cannot use one."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise Unsuited("the data and the state of all runs do not fit in its memory") from error
+    except RuntimeError as error:
+        raise Unsuited(f"torch could not use it: {error!s:.200}") from error
+
+
+def processors() -> int:
+    """The current GPU's multiprocessors. The interpreter stands for an H100."""
+    with refusing_on_failure():
+        return torch.cuda.get_device_properties().multi_processor_count if has_gpu() else 132
+
+
 def gpu_device() -> torch.device:
     """Where kernels run: on the current GPU, or on the CPU under Triton's interpreter."""
     is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
@@ -28,7 +47,7 @@ def gpu_device() -> torch.device:
         raise Unsuited(f"torch {torch.__version__}{build} finds no NVIDIA GPU")
     if importlib.util.find_spec("triton") is None:
         raise Unsuited("Triton is not installed (pip install triton)")
-    return torch.device("cpu") if is_interpreted else torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu" if is_interpreted else "cuda")
 
 
 def _work(region: Region, team: Team | None) -> tuple[float, float]:
@@ -56,8 +75,7 @@ def is_faster_on_gpu(graph: Graph, runs: int, steps: int, threads: int) -> bool:
     on_cpu = steps * -(-runs // threads) * (operations * _CPU_OPERATION + elements * _CPU_ELEMENT)
     if on_cpu < _GPU_START or not has_gpu():  # A small job does not even wake the driver.
         return False
-    processors = torch.cuda.get_device_properties().multi_processor_count
-    team = team_of_runs(graph, runs, processors)
+    team = team_of_runs(graph, runs, processors())
     operations, elements = _work(graph.root, team)
-    crowding = max(1.0, -(-runs // processors) * team.threads / _UNHINDERED_THREADS)
+    crowding = max(1.0, -(-runs // processors()) * team.threads / _UNHINDERED_THREADS)
     return _GPU_START + steps * (operations * _GPU_OPERATION + crowding * elements * _GPU_ELEMENT) < on_cpu

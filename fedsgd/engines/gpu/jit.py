@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
+from fedsgd.engines.gpu.choice import processors, refusing_on_failure
 from fedsgd.engines.gpu.function import Function
 from fedsgd.engines.gpu.layout import WARP, register_limit, team_of_runs
 from fedsgd.engines.gpu.lookahead import look_ahead
@@ -35,7 +36,6 @@ OPTIONS = {
 }
 # Inputs up to this size are copied before every block. Larger ones only when torch saw them change.
 _ALWAYS_COPIED_BYTES = 2**24
-_INTERPRETED_PROCESSORS = 132
 
 
 @triton.jit
@@ -75,13 +75,7 @@ class Kernel:
 
     def __init__(self, graph: Graph, memory: MirroredMemory) -> None:
         self._memory, device = memory, memory.device
-        is_real = device.type == "cuda"
-        processors = (
-            torch.cuda.get_device_properties(device).multi_processor_count
-            if is_real
-            else _INTERPRETED_PROCESSORS
-        )
-        self.team = team = team_of_runs(graph, memory.runs, processors)
+        self.team = team = team_of_runs(graph, memory.runs, processors())
         if team.lanes == 1:
             look_ahead(graph)
         function = Function(graph, team)
@@ -94,19 +88,15 @@ class Kernel:
         self.options: dict[str, Any] = {"num_warps": team.size // WARP, **OPTIONS}
         self.function = load(self.text)
         self._copies: dict[Tensor, tuple[Tensor, int]] = {}
-        try:
+        with refusing_on_failure():
             scratch = torch.empty(
                 self._grid[0] * self._interface.scratch_bytes + 1, dtype=torch.uint8, device=device
             )
             self._failures = torch.zeros(memory.runs, dtype=torch.int32, device=device)
             self._own = self._interface.constant_values().to(device), scratch, self._failures, memory.runs
             arguments = self.arguments()
-        except torch.OutOfMemoryError as error:
-            raise Unsuited(
-                f"the data and the state of {memory.runs:,} runs do not fit in its memory"
-            ) from error
-        if is_real:
-            self._compile(arguments, register_limit(team, memory.runs, processors))
+        if device.type == "cuda":
+            self._compile(arguments, register_limit(team, memory.runs, processors()))
 
     def _compile(self, arguments: list[Any], registers: int | None) -> None:
         try:
