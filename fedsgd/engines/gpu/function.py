@@ -21,14 +21,14 @@ from fedsgd.engines.places import Place
 from fedsgd.engines.plan import Plan
 from fedsgd.engines.primitives import Column
 
-_CHEAP_OPERATIONS = 12
+_CHEAP_OPERATIONS = 12  # A conditional with no more is done under a mask, even if no lane needs it.
 
 
 class Function:
-    """`text` defines `kernel(*inputs, constants, scratch, failures, runs)`.
+    """`text` defines `kernel(*inputs, constants, all_scratch, failures, runs)`.
 
     Each column is a contiguous tensor (runs, rows, ...). Each program has `interface.scratch_bytes`
-    of `scratch` to itself, and each run leaves 0 or a failure's code in `failures`.
+    of `all_scratch` to itself, and each run leaves 0 or a failure's code in `failures`.
     """
 
     def __init__(self, graph: Graph, team: Team) -> None:
@@ -50,9 +50,8 @@ class Function:
         )
 
     def _write(self, graph: Graph, addressed: set[Node]) -> None:
-        self._source = source = Source(
-            max(1, *(sum(size > 1 for size in x.shape) for x in graph.root.walk()))
-        )
+        rank = max(sum(size > 1 for size in node.shape) for node in graph.root.walk())
+        self._source = source = Source(max(1, rank))
         self._resident: dict[Column, ResidentRow] = {}
         self._storage = Storage(source, self._plan, addressed)
         scope = self._side_by_side(self._team, source.literal(0, torch.int32))
@@ -99,22 +98,15 @@ class Function:
                 self._access(statements, node)
             case "emit":
                 (value,), summed = node.args, node.detail[1]
-                target = (
-                    self._storage.buffers[node]
-                    if summed
-                    else self._storage.buffers[node].moved(index, value.size)
-                )
+                rows = self._storage.buffers[node]
+                target = rows if summed else rows.moved(index, value.size)
                 statements.fill(target, value.shape, value_of(value), add=summed)
             case _:
                 statements.define(node, lambda elements, position: elements.evaluate(node, position))
 
     def _row(self, column: Column, number: Value) -> Buffer:
-        size = torch.Size(column.shape).numel()
-        return (
-            Buffer(self._storage.input(column), column)
-            .moved(self._run, column.rows * size)
-            .moved(number, size)
-        )
+        size, table = torch.Size(column.shape).numel(), Buffer(self._storage.input(column), column)
+        return table.moved(self._run, column.rows * size).moved(number, size)
 
     def _access(self, statements: Statements, node: Node) -> None:
         column, number, value = node.detail, statements.scalar(node.args[0]), node.args[-1]
@@ -151,9 +143,8 @@ class Function:
 
         block: AbstractContextManager[Value | None]
         if count.dtype == torch.bool:
-            # Finding out that no lane takes part can cost more than it saves.
-            is_skipped = not count.shape or sum(x.op == "pointwise" for x in body.walk()) > _CHEAP_OPERATIONS
-            block = source.only_if(self._most_turns(scope, count)) if is_skipped else nullcontext()
+            may_skip = not count.shape or sum(x.op == "pointwise" for x in body.walk()) > _CHEAP_OPERATIONS
+            block = source.only_if(self._most_turns(scope, count)) if may_skip else nullcontext()
         else:
             count = cast(source, count, torch.int64)
             block = source.counting(self._most_turns(scope, count))

@@ -79,11 +79,8 @@ class Kernel:
         if team.lanes == 1:
             look_ahead(graph)
         function = Function(graph, team)
-        self.text, self._interface, self.columns = (
-            function.text,
-            function.interface,
-            function.interface.columns,
-        )
+        self.text, self._interface = function.text, function.interface
+        self.columns = self._interface.columns
         self._grid = (-(-memory.runs // team.lanes),)
         self.options: dict[str, Any] = {"num_warps": team.size // WARP, **OPTIONS}
         self.function = load(self.text)
@@ -101,10 +98,11 @@ class Kernel:
     def _compile(self, arguments: list[Any], registers: int | None) -> None:
         try:
             with _our_cache():
-                for self.options["maxnreg"] in (registers, None):
+                for limit in (registers, None):
+                    self.options["maxnreg"] = limit
                     # A launch of no programs builds and loads all that a real one needs.
                     self.compiled = self.function[(0,)](*arguments, **self.options)
-                    if not registers or self.compiled.n_spills <= registers:
+                    if not limit or self.compiled.n_spills <= limit:
                         break  # With more words in memory than in registers, the limit would do harm.
         except Exception as error:
             raise Unsuited(f"Triton could not build the kernel: {str(error).strip()[-300:]}") from error
