@@ -15,6 +15,7 @@ import user_rules as rules
 from helpers import assert_compiles_right, assert_same_weights, run_on, train
 from hypothesis import HealthCheck, given, settings
 from lightning import Callback
+from sanitizer import sanitize
 from test_operations import CASES, random_pair
 from test_python_state import LIFTED
 
@@ -26,6 +27,7 @@ from fedsgd.engines.fused import FusedEngine
 from fedsgd.engines.gpu import function
 from fedsgd.engines.gpu.choice import has_gpu
 from fedsgd.engines.gpu.layout import Team, team_of_each
+from fedsgd.engines.gpu.source import Source
 from fedsgd.engines.primitives import machine
 from fedsgd.errors import FedSGDError
 from fedsgd.models import LinearRegression, SoftmaxRegression
@@ -61,6 +63,8 @@ def in_layouts(cases, names):
 @pytest.fixture(autouse=True)
 def fused_means_gpu(monkeypatch):
     monkeypatch.setattr(helpers, "FusedEngine", partial(FusedEngine, device="cuda"))
+    if jit.triton.knobs.runtime.interpret:
+        sanitize(monkeypatch, jit.Kernel)
 
 
 @pytest.fixture
@@ -267,6 +271,13 @@ class TestLanes:
             run_on("fused", program, x[:6], torch.tensor(6), runs=3)
         with pytest.raises(FedSGDError, match="out of range for a dimension of size 6"):
             run_on("fused", program, x[:6], torch.tensor(7), runs=3)
+
+
+@pytest.mark.skipif(REAL, reason="it checks the interpreter's sanitizer")
+def test_a_missing_barrier_is_noticed(monkeypatch):
+    monkeypatch.setattr(Source, "_barrier", lambda self: None)
+    with pytest.raises(Exception, match="no barrier follows"):
+        run_on("fused", lambda x: x.sin().flip(0), torch.arange(5.0))
 
 
 def test_divergence_is_reported_as_on_the_cpu():

@@ -107,8 +107,6 @@ def test_inputs_changed_between_calls_are_seen(monkeypatch):
 
 
 class TestBarriers:
-    """The interpreter has one thread, so it cannot miss a barrier."""
-
     @staticmethod
     def written(script):
         """r and w touch one memory, R and W another. Round brackets are a loop, and square ones an `if`."""
