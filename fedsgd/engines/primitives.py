@@ -43,16 +43,18 @@ class Memory(dict[Column, Tensor]):
 
     def __missing__(self, column: Column) -> Tensor:
         size = column.rows * torch.Size(column.shape).numel()
-        # Threads work on different runs, and must not write to the same cache line.
-        padded = size + -size % (_CACHE_LINE_PAIR // column.dtype.itemsize)
         checks.fits_in_memory(
             f"The state '{column.name}' of {self.runs:,} runs",
-            self.runs * padded * column.dtype.itemsize,
+            self.runs * (size * column.dtype.itemsize + _CACHE_LINE_PAIR),
             "Lower runs or the number of agents.",
         )
-        block = torch.zeros(self.runs, padded, dtype=column.dtype)
-        self[column] = block[:, :size].view(self.runs, column.rows, *column.shape)
+        self[column] = self._zeros(column, size).view(self.runs, column.rows, *column.shape)
         return self[column]
+
+    def _zeros(self, column: Column, size: int) -> Tensor:
+        # Threads work on different runs, and must not write to the same cache line.
+        padded = size + -size % (_CACHE_LINE_PAIR // column.dtype.itemsize)
+        return torch.zeros(self.runs, padded, dtype=column.dtype)[:, :size]
 
 
 class Machine:
@@ -154,7 +156,7 @@ def when(condition: bool | Tensor, body: Callable[[T], T], carry: T) -> T:
 def each(ids: int | Tensor, body: Callable[[Tensor], Any], *, summed: bool = False) -> Any:
     """`body(id)` for each id, or for 0 … ids − 1, stacked in rows or summed in order.
 
-    The calls must be independent: none may read a table row that another one writes.
+    The calls must be independent: none may read or write a table row that another one writes.
     """
     ids = torch.arange(ids) if isinstance(ids, int) else ids
     return machine().each(ids, lambda one: _nested(body, one), summed)
