@@ -30,6 +30,7 @@ Settings:
   --seed 0       fixes the problem and every draw
   --points 100   logged points
   --engine auto  auto, fused or eager
+  --device auto  auto, cpu or cuda
   --dtype        float32 or float64; by default the model's own
   --metrics      such as [msd,regret]; by default all that apply but regret
   --out          the folder for the run's files; by default a new one in runs/

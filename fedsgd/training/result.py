@@ -98,6 +98,7 @@ class Result:
         summary = {
             "format": FORMAT,
             "engine": simulation.engine.name,
+            "device": simulation.engine.device,
             "steps": simulation.step,
             "runs": recipe.runs,
             "updates": simulation.step * recipe.runs * recipe.cooperation.updates,
@@ -181,7 +182,8 @@ class Result:
     def __repr__(self) -> str:
         summary, seconds = self.summary, self.summary["seconds"]
         lines = [
-            f"{summary['updates']:,} updates in {seconds['train']:.2f} s on the {summary['engine']} engine "
+            f"{summary['updates']:,} updates in {seconds['train']:.2f} s on the {summary['engine']} engine"
+            f"{' on the GPU' * (summary['device'] == 'cuda')} "
             f"(set-up {seconds['setup']:.2f} s, compiling {seconds['compile']:.2f} s)"
         ]
         for name, value in summary["final"].items():
