@@ -7,6 +7,7 @@ import itertools
 from functools import partial
 
 import helpers
+import numpy as np
 import pytest
 import test_engine_table as table
 import test_primitives as primitives
@@ -191,12 +192,9 @@ def test_operations_match_torch_in_float32(name):
 def test_arithmetic_is_exactly_rounded_down_to_subnormals(dtype):
     x, y = random_pair((1, 999), dtype)
     x = torch.cat([x, x * torch.finfo(dtype).tiny, x * 0])
-
-    def bits(x, y):
-        results = x / y, x * 0.1 + y, 1 / -x, x.double().abs().sqrt().to(dtype) - x.abs().sqrt()
-        return results[: 4 if dtype == torch.float32 else 3]
-
-    assert_compiles_right(bits, x, y, rtol=0, atol=0)
+    assert_compiles_right(lambda x, y: (x / y, x * 0.1 + y, 1 / -x), x, y, rtol=0, atol=0)
+    # On some processors torch's own square root is not exactly rounded.
+    assert np.array_equal(run_on("fused", torch.sqrt, x.abs())[0].numpy(), np.sqrt(x.abs().numpy()))
 
 
 def test_a_nan_survives_extremes():

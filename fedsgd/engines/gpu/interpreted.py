@@ -5,6 +5,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
@@ -32,9 +33,16 @@ def _binary_op(*arguments: Any) -> TensorHandle:
 
 interpreter_builder.binary_op = _binary_op
 
+
+def _sqrt(x: torch.Tensor) -> torch.Tensor:
+    """On some processors torch's own is not exactly rounded."""
+    return torch.from_numpy(np.sqrt(x.numpy()))
+
+
+_FUNCTIONS = {ours: getattr(torch, ours) for ours in LIBDEVICE} | {"sqrt": _sqrt}
 STAND_INS = {
     "libdevice": SimpleNamespace(
-        **{theirs: partial(_through_torch, getattr(torch, ours)) for ours, theirs in LIBDEVICE.items()}
+        **{theirs: partial(_through_torch, _FUNCTIONS[ours]) for ours, theirs in LIBDEVICE.items()}
     ),
     "range": _range,
 }

@@ -18,7 +18,7 @@ from triton.language.extra import libdevice
 
 from fedsgd.engines.gpu.choice import processors, refusing_on_failure
 from fedsgd.engines.gpu.function import Function
-from fedsgd.engines.gpu.layout import WARP, register_limit, team_of_runs
+from fedsgd.engines.gpu.layout import WARP, team_of_runs
 from fedsgd.engines.gpu.lookahead import look_ahead
 from fedsgd.engines.gpu.memory import MirroredMemory
 from fedsgd.engines.interface import cache_folder
@@ -75,7 +75,7 @@ class Kernel:
 
     def __init__(self, graph: Graph, memory: MirroredMemory) -> None:
         self._memory, device = memory, memory.device
-        self.team = team = team_of_runs(graph, memory.runs, processors())
+        team = team_of_runs(graph, memory.runs, processors())
         if team.lanes == 1:
             look_ahead(graph)
         function = Function(graph, team)
@@ -93,17 +93,13 @@ class Kernel:
             self._own = self._interface.constant_values().to(device), scratch, self._failures, memory.runs
             arguments = self.arguments()
         if device.type == "cuda":
-            self._compile(arguments, register_limit(team, memory.runs, processors()))
+            self._compile(arguments)
 
-    def _compile(self, arguments: list[Any], registers: int | None) -> None:
+    def _compile(self, arguments: list[Any]) -> None:
         try:
             with _our_cache():
-                for limit in (registers, None):
-                    self.options["maxnreg"] = limit
-                    # A launch of no programs builds and loads all that a real one needs.
-                    self.compiled = self.function[(0,)](*arguments, **self.options)
-                    if not limit or self.compiled.n_spills <= limit:
-                        break  # With more words in memory than in registers, the limit would do harm.
+                # A launch of no programs builds and loads all that a real one needs.
+                self.function[(0,)](*arguments, **self.options)
         except Exception as error:
             raise Unsuited(f"Triton could not build the kernel: {str(error).strip()[-300:]}") from error
 

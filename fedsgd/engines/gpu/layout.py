@@ -14,9 +14,8 @@ _SHARE, _MOST_HELD = 8, 32
 _MOST_THREADS = 512
 # Four threads that read neighbouring doubles use all of the 32 bytes that the cache fetches.
 _SECTOR_THREADS = 4
-# A multiprocessor's registers, and how many threads keep it busy.
-_REGISTERS, _BUSY_THREADS = 2**16, 1024
-_MOST_REGISTERS = 255  # Of one thread.
+# So many threads keep one multiprocessor busy.
+_BUSY_THREADS = 1024
 
 
 def padded(size: int) -> int:
@@ -94,13 +93,6 @@ def team_of_runs(graph: Graph, runs: int, processors: int) -> Team:
     )
     needed = max([width // _MOST_HELD, WARP])
     return Team(1, min(max(min(wanted, affordable), needed), _MOST_THREADS))
-
-
-def register_limit(team: Team, runs: int, processors: int) -> int | None:
-    """The registers of a thread with which all runs fit on the GPU at once, or enough of them do."""
-    programs = -(-runs // (team.lanes * processors))
-    limit = _REGISTERS // min(programs * team.size, _BUSY_THREADS) // 8 * 8
-    return limit if programs > 1 and limit < _MOST_REGISTERS else None
 
 
 def team_of_each(each: Node, outer: Team) -> Team | None:
