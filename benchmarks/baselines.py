@@ -211,8 +211,8 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
 }
 
 
-def measure(name: str, **sizes: int) -> dict[str, Any]:
-    run, data, updates = WORKLOADS[name](**sizes)
+def measure(workload: Callable[..., Workload], **sizes: int) -> dict[str, Any]:
+    (run, data, updates), name = workload(**sizes), workload.__name__
     run, data, seconds = jax.jit(run), jax.device_put(data), []
     for seed in range(3):
         start = time.perf_counter()
@@ -232,4 +232,4 @@ def measure(name: str, **sizes: int) -> dict[str, Any]:
 if __name__ == "__main__":
     sizes = {k: int(v) for k, v in (a.split("=") for a in sys.argv[1:] if "=" in a)}
     for name in [a for a in sys.argv[1:] if "=" not in a] or WORKLOADS:
-        print(json.dumps(measure(name, **sizes)), flush=True)
+        print(json.dumps(measure(WORKLOADS[name], **sizes)), flush=True)

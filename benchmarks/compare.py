@@ -2,30 +2,36 @@
 
 import inspect
 import tempfile
+from pathlib import Path
 from typing import Any
 
-import fedsgd
-from benchmarks import baselines
-from benchmarks.workloads import WORKLOADS
+import pandas as pd
 
+import fedsgd
+from benchmarks import baselines, stream_baselines, stream_workloads, workloads
+from fedsgd.cooperation import TokenWalk
+from fedsgd.datamodules import SyntheticClasses
+from fedsgd.models import LogisticRegression
+from fedsgd.optim import GradientDescent
+
+BASELINES = baselines.WORKLOADS | stream_baselines.WORKLOADS
+WORKLOADS = workloads.WORKLOADS | stream_workloads.WORKLOADS
 REPEATS = 2  # The baseline too takes the better of two calls.
 
 
 def sizes_of(name: str) -> dict[str, int]:
-    return {
-        key: entry.default for key, entry in inspect.signature(baselines.WORKLOADS[name]).parameters.items()
-    }
+    return {key: entry.default for key, entry in inspect.signature(BASELINES[name]).parameters.items()}
 
 
 def compare(name: str, seconds: float, overrides: dict[str, int], device: str) -> dict[str, Any]:
     """Unless `steps` is overridden, it is raised until the baseline takes about `seconds`."""
     sizes = {key: overrides.get(key, value) for key, value in sizes_of(name).items()}
     if "steps" not in overrides:
-        trial = baselines.measure(name, **sizes)
+        trial = baselines.measure(BASELINES[name], **sizes)
         sizes["steps"] = max(
             100, round(sizes["steps"] * seconds / (trial["ns_per_update"] * trial["updates"] * 1e-7)) * 100
         )
-    baseline = baselines.measure(name, **sizes)
+    baseline = baselines.measure(BASELINES[name], **sizes)
 
     steps, runs = sizes.pop("steps"), sizes.pop("runs")
     with tempfile.TemporaryDirectory() as folder:  # So that logging to TensorBoard is timed too.
@@ -64,3 +70,28 @@ def compare(name: str, seconds: float, overrides: dict[str, int], device: str) -
         "fedsgd last": first["final"]["distance"],
         "gap in errors": abs(baseline["last_point"] - first["final"]["distance"]) / (2**0.5 * error),
     }
+
+
+def hop_costs(graph: Path) -> pd.DataFrame:
+    """Logistic SGD by one token, with 20 features and 5 rows at each agent."""
+    rows = []
+    for name, walk, agents in (("ring", TokenWalk(), 50), (graph.name, TokenWalk(graph), None)):
+        parts: dict[str, Any] = {
+            "data": SyntheticClasses(20, rows=5, agents=agents),
+            "cooperation": walk,
+            "metrics": [],
+        }
+        summaries = [
+            fedsgd.train(
+                LogisticRegression(l2=0.01),
+                **parts,
+                optimizer=GradientDescent(lr=0.01),
+                steps=3e7,
+                device="cpu",
+                verbose=False,
+            ).summary
+            for _ in range(REPEATS)
+        ]
+        seconds = min(summary["seconds"]["train"] / summary["updates"] for summary in summaries)
+        rows.append({"graph": name, "agents": walk.agents, "ns a hop": 1e9 * seconds})
+    return pd.DataFrame(rows).assign(ratio=lambda table: table["ns a hop"] / table["ns a hop"][0])

@@ -11,7 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-NAMES = ("stream", "montecarlo", "token", "fedavg", "user_rule")
+STREAMS = ("queue", "sticky", "age", "series", "autoregression", "process", "ranking")
+NAMES = ("stream", "montecarlo", "token", "fedavg", *STREAMS, "user_rule")
 GPU_NAMES = ("montecarlo", "token", "fedavg")  # The others are single runs.
 MANY_RUNS = 1000
 
@@ -22,6 +23,9 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="where both sides run")
     parser.add_argument("--cores", type=int, help="how many cores both sides may use: 1, or all with a GPU")
     parser.add_argument("--seconds", type=float, default=5, help="about how long each baseline should take")
+    parser.add_argument(
+        "--graph", type=Path, help="only time a token's hop on this graph file, and on a ring"
+    )
     options = parser.parse_args()
     sizes = {
         key: int(float(value)) for key, _, value in (item.partition("=") for item in options.items) if value
@@ -47,6 +51,9 @@ def main() -> None:
     except ModuleNotFoundError as error:
         parser.exit(1, f"{error}. Install the extra: pip install -e '.[benchmark]'\n")
 
+    if options.graph:
+        print(compare.hop_costs(options.graph).to_string(index=False, float_format="{:.3g}".format))
+        return
     workloads = [name for name in names if name != "user_rule"]
     if unknown := set(sizes).difference(*map(compare.sizes_of, workloads)):
         parser.error(f"the chosen workloads have no size {unknown.pop()}")

@@ -21,8 +21,8 @@ from test_operations import CASES, random_pair
 from test_python_state import LIFTED
 
 from fedsgd import DivergenceError
-from fedsgd.cooperation import Alone, Centralized, DIGing, Federated, TokenWalk
-from fedsgd.datamodules import SyntheticClasses
+from fedsgd.cooperation import MCSAG, Alone, Centralized, DIGing, Federated, TokenWalk
+from fedsgd.datamodules import Autoregression, Preferences, SyntheticClasses
 from fedsgd.engines import Table, draw, each, loop, when
 from fedsgd.engines.fused import FusedEngine
 from fedsgd.engines.gpu import function
@@ -31,9 +31,9 @@ from fedsgd.engines.gpu.layout import Team, team_of_each
 from fedsgd.engines.gpu.source import Source
 from fedsgd.engines.primitives import machine
 from fedsgd.errors import FedSGDError
-from fedsgd.models import LinearRegression, SoftmaxRegression
-from fedsgd.optim import GradientDescent
-from fedsgd.samplers import Bernoulli, MiniBatch
+from fedsgd.models import LinearRegression, Ranking, SoftmaxRegression
+from fedsgd.optim import GradientDescent, MirrorDescent
+from fedsgd.samplers import Bernoulli, MiniBatch, Queue
 
 jit = pytest.importorskip("fedsgd.engines.gpu.jit")
 
@@ -114,6 +114,27 @@ def test_smooth_combinations_agree(row, layout):
 @pytest.mark.parametrize("row", some(table.KINKED_ROWS, 10), ids="-".join)
 def test_kinked_combinations_agree_step_by_step_from_equal_states(row):
     table.assert_agree_step_by_step(row, 100 if REAL else 4, "cuda")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: {"data": Autoregression(3, agents=3), "sampler": Bernoulli(0.6, 2), "metrics": ["regret"]},
+        lambda: {
+            "model": Ranking(),
+            "data": Preferences(pairs=[(1, 2), (3, 4)]),
+            "optimizer": MirrorDescent(radius=1),
+        },
+        lambda: {
+            "sampler": Queue(),
+            "cooperation": MCSAG(),
+            "optimizer": MirrorDescent(domain="l1_ball", radius=0.1),
+        },
+    ],
+    ids=["process", "ranking", "mcsag"],
+)
+def test_dependent_data_agrees(make):
+    assert_gpu_agrees(make, runs=2)
 
 
 @pytest.mark.parametrize("name", some(table.STOCK, 7))

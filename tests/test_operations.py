@@ -286,7 +286,7 @@ def test_the_cases_reach_every_rule(monkeypatch):
     assert set(RULES) - reached == set()
 
 
-@pytest.mark.parametrize("name", ["exp", "log", "log1p", "sin", "cos"])
+@pytest.mark.parametrize("name", ["exp", "log", "log1p", "tanh", "sin", "cos"])
 def test_the_series_are_accurate_everywhere(name):
     sizes = torch.cat(
         [

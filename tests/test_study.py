@@ -78,7 +78,7 @@ def test_all_cells_see_the_same_draws():
 
 def test_a_numeric_sweep_compiles_once(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDSGD_CACHE", str(tmp_path / "kernels"))
-    swept = {"optimizer.lr": [0.003, 0.01, 0.05], "sampler.p": [0.3, 0.7]}
+    swept = {"optimizer.lr": [0.003, 0.01, 0.05], "sampler.p": [0.3, 0.5]}
     sweep(swept, sampler=Bernoulli(0.9), data=SyntheticLinear(7, rows=11))
     assert len([path for path in (tmp_path / "kernels").rglob("*") if path.is_file()]) == 1
 

@@ -12,7 +12,7 @@ from fedsgd.engines.ir import Node
 from fedsgd.engines.primitives import Column
 from fedsgd.errors import FedSGDError
 
-_LITERALS = frozenset({0, 0.5, 1, 2, math.inf})
+_LITERALS = frozenset({0, 1, math.inf})
 
 
 def cache_folder() -> Path:
@@ -31,7 +31,7 @@ class Interface:
     """What the kernel needs from its caller, collected while it is written."""
 
     inputs: dict[Node | Column, Tensor | Column] = field(default_factory=dict)
-    constants: dict[float, int] = field(default_factory=dict)
+    constants: dict[Node, int] = field(default_factory=dict)
     failures: dict[str, int] = field(default_factory=dict)
     scratch_bytes: int = 0
 
@@ -44,12 +44,12 @@ class Interface:
         self.inputs.setdefault(key, key.detail if isinstance(key, Node) else key)
         return list(self.inputs).index(key)
 
-    def constant(self, value: float) -> int:
+    def constant(self, node: Node) -> int:
         """The place of a real number in `constant_values`."""
-        return self.constants.setdefault(value, len(self.constants))
+        return self.constants.setdefault(node, len(self.constants))
 
     def constant_values(self) -> Tensor:
-        return torch.tensor(list(self.constants), dtype=torch.float64)
+        return torch.tensor([node.detail for node in self.constants], dtype=torch.float64)
 
     def scratch(self, length: int) -> int:
         """The start of so many new bytes of working memory."""

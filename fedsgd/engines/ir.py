@@ -188,11 +188,17 @@ class Graph:
             self.region = outer
 
     def add(
-        self, op: str, args: Sequence[Node], shape: Shape, dtype: torch.dtype, detail: Any = None
+        self,
+        op: str,
+        args: Sequence[Node],
+        shape: Shape,
+        dtype: torch.dtype,
+        detail: Any = None,
+        use: Any = None,
     ) -> Node:
         # repr keeps 0.0 and -0.0 apart.
         identity = repr(detail) if op == "constant" else id(detail) if op == "memory" else detail
-        key = (op, tuple(args), shape, dtype, identity)
+        key = (op, tuple(args), shape, dtype, identity, use)
         if op not in _ORDERED:
             for region in self.region.outwards():
                 if key in region.known:
@@ -243,6 +249,13 @@ class Graph:
     def broadcast(self, node: Node, shape: Sequence[int]) -> Node:
         return self.view(node, shape, (0,) * (len(shape) - len(node.shape)) + dense_strides(node.shape))
 
+    def _own_constant(self, operand: Node, name: str, operands: Sequence[Node]) -> Node:
+        """A real constant gets a node for each use, so that settings that are equal by chance stay two."""
+        if operand.op != "constant" or not operand.dtype.is_floating_point:
+            return operand
+        use = name, *(other for other in operands if other.op != "constant")
+        return self.add("constant", (), (), operand.dtype, operand.detail, use)
+
     def pointwise(
         self, name: str, *operands: Node, dtype: torch.dtype | None = None, extra: tuple[str, ...] = ()
     ) -> Node:
@@ -252,6 +265,7 @@ class Graph:
             return self.broadcast(operands[0], shape)
         if name in ("add", "mul") and neutral is not None and _is_constant(operands[0], neutral):
             return self.broadcast(operands[1], shape)
+        operands = tuple(self._own_constant(operand, name, operands) for operand in operands)
         dtype = dtype or (torch.bool if name in COMPARISONS else operands[name == "where"].dtype)
         # Compute only along the dimensions where an operand varies, and repeat the result.
         operands = tuple(self.broadcast(operand, shape) for operand in operands)

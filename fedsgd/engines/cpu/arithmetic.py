@@ -1,7 +1,7 @@
 """The pointwise operations on scalars and vectors.
 
 The C library computes one lane at a time, so the functions that dominate learning and sampling
-(exp, log, sine and cosine) are series here, accurate to a few units in the last place.
+(exp, log, tanh, sine and cosine) are series here, accurate to a few units in the last place.
 """
 
 import math
@@ -55,12 +55,26 @@ def _except_where(unusual: Value, result: Value, name: str, x: Value) -> Value:
     return builder.load(address, "double", result.lanes)
 
 
-def _exp(x: Value) -> Value:
+def _reduced(x: Value) -> tuple[Value, Value]:
+    """2ⁿ and a small r, with x = n·ln 2 + r."""
     shifted = x.fma(1 / math.log(2), _ROUNDER)
     whole = shifted - _ROUNDER
-    rest = whole.fma(-_LN2[1], whole.fma(-_LN2[0], x))
+    return _power_of_two(_bits(shifted)), whole.fma(-_LN2[1], whole.fma(-_LN2[0], x))
+
+
+def _exp(x: Value) -> Value:
+    scale, rest = _reduced(x)
     series = _polynomial(rest, [1 / math.factorial(power) for power in range(14)])
-    return _except_where(_abs(x).apply("gt", 700), series * _power_of_two(_bits(shifted)), "exp", x)
+    return _except_where(_abs(x).apply("gt", 700), series * scale, "exp", x)
+
+
+def _tanh(x: Value) -> Value:
+    # With m = e^2x − 1, taken without cancellation near 0, it is m/(m + 2). Past ±20 it rounds to ±1.
+    bounded = x.apply("gt", 20).select(20, x.apply("lt", -20).select(-20, x))
+    scale, rest = _reduced(bounded + bounded)
+    series = rest * _polynomial(rest, [1 / math.factorial(power) for power in range(1, 15)])
+    grown = series.fma(scale, scale - 1)
+    return grown / (grown + 2)
 
 
 def _log(x: Value) -> Value:
@@ -110,6 +124,7 @@ def _shift(name: str, x: Value, count: Value) -> Value:
 
 _SERIES: dict[str, Callable[[Value], Value]] = {
     "exp": _exp,
+    "tanh": _tanh,
     "log": _log,
     "log1p": _log1p,
     "sin": lambda x: _wave("sin", x),

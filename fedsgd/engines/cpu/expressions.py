@@ -58,7 +58,7 @@ class Frame:
         kind = TYPES[node.dtype]
         if is_literal(node):
             return self.builder.literal(node.detail, kind)
-        place = self.interface.constant(node.detail)
+        place = self.interface.constant(node)
         address = self.builder.at_entry(f"getelementptr double, ptr %constants, i64 {place}", "ptr")
         return self.builder.at_entry(f"load double, {address}", "double").cast(kind)
 

@@ -92,7 +92,7 @@ class Storage:
     def constant(self, node: Node) -> Value:
         if is_literal(node):
             return self.source.literal(node.detail, node.dtype)
-        place = self.interface.constant(node.detail)
+        place = self.interface.constant(node)
         return self.source.at_entry(f"tl.load(constants + {place}).to({TYPES[node.dtype]})", node.dtype)
 
 
