@@ -15,5 +15,5 @@ def delays(features: int) -> np.ndarray:
 
 
 def preferences(items: int) -> list[tuple[int, int]]:
-    """Each item comes before those at least three places after it."""
+    """Each item comes before those at least three places after it. It takes six to name them all."""
     return [(a, b) for a in range(items) for b in range(a + 3, items)]
