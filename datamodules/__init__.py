@@ -1,7 +1,8 @@
 """The built-in datamodules. Import them from `fedsgd.datamodules`."""
 
+from .autoregression import Autoregression, SystemIdentification
 from .preferences import Comparisons, Preferences
-from .processes import Autoregression, Process, SystemIdentification
+from .processes import Process
 from .rows import Arrays, BreastCancer, LibSVM
 from .series import TimeSeries
 from .synthetic import SyntheticClasses, SyntheticLinear, SyntheticSigns

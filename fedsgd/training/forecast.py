@@ -46,6 +46,8 @@ class Forecast:
         self._remarks: list[str] = []
         if metrics and type(setup.rule.example) in COVERED:
             with self._noting("theory"):
+                if "excess_risk" not in metrics:
+                    raise NoTheory("its bounds are on excess_risk, which is not measured")
                 lines, self.summary["constants"] = guarantees(setup, self._steps)
                 for kind, values in lines.items():
                     self._add(kind, {"excess_risk": values})

@@ -128,7 +128,8 @@ def lay_out(
     width, height = settings.size or size
     figure = NotebookFigure(figsize=(width, height), layout="constrained")
     if heading:
-        figure.suptitle(heading, fontsize=11, parse_math=False)
+        wrapped = "\n".join(textwrap.fill(line, int(11.5 * width)) for line in heading.split("\n"))
+        figure.suptitle(wrapped, fontsize=11, parse_math=False)
     scales = [
         settings.y if settings.y != "auto" else "log" if name in _LOGARITHMIC else "linear" for name in names
     ]

@@ -8,9 +8,8 @@ from fedsgd.errors import SettingError
 from fedsgd.optim import Averaging, GradientDescent, MirrorDescent, Optimizer, ProjectedSubgradient
 from fedsgd.theory.problem import Problem
 from fedsgd.theory.scheme import NoTheory
-from fedsgd.theory.steepness import steepness
-from fedsgd.theory.step_size import safe_step_size
 from fedsgd.training import streams
+from fedsgd.training.default_lr import default_lr
 from fedsgd.training.optimizers import as_factory, example_optimizer, fill_in
 from fedsgd.training.recipe import Recipe
 
@@ -43,8 +42,6 @@ class UpdateRule:
         self.chosen: dict[str, Any] = {}
         if isinstance(example, MirrorDescent):
             self._settle_schedule(example, cooperation, problem.notes)
-        is_scheduled = isinstance(example, ProjectedSubgradient | MirrorDescent)
-        self._decays = is_scheduled and example.param_groups[0]["schedule"] != "constant"
         self.constraint = example.constraint() if isinstance(example, Optimizer) else None
         if self.constraint:
             if not cooperation.suits_constraints:
@@ -56,8 +53,8 @@ class UpdateRule:
             self.constraint.project_([start])
             model.load(start)
 
-        if self.is_ours and any(group["lr"] is None for group in example.param_groups):
-            self.chosen["lr"], basis = self._default_lr(recipe, problem)
+        if isinstance(example, Optimizer) and any(group["lr"] is None for group in example.param_groups):
+            self.chosen["lr"], basis = default_lr(example, recipe, problem)
             if cooperation.updates:
                 problem.notes.append(f"No lr was given, so it is {self.chosen['lr']:g}, from {basis}.")
         if isinstance(example, MirrorDescent) and example.defaults["mixing_time"] == "known":
@@ -92,58 +89,6 @@ class UpdateRule:
                 f"Under {name}, steps that adapt to each agent's own gradients miss the optimum. "
                 "Use optimizer.schedule inverse_sqrt, with a number as optimizer.mixing_time."
             )
-
-    def _default_lr(self, recipe: Recipe, problem: Problem) -> tuple[float, str]:
-        """The value, and what it comes from."""
-        if isinstance(self.example, MirrorDescent) and (lr := self._mirror_lr(self.example, recipe, problem)):
-            return float(f"{lr:.3g}"), "the domain's extent" + " and the largest gradient" * (
-                self.example.param_groups[0]["schedule"] != "adagrad"
-            )
-        lr = None if self._decays else recipe.cooperation.safe_lr(problem)
-        if lr is None or recipe.sampler.variance:  # A cooperation's own rule takes no account of noise.
-            lr = min(lr or math.inf, self._safe_lr(recipe, problem))
-        return float(f"{lr:.3g}"), "the problem's curvature and gradients"
-
-    def _mirror_lr(self, example: MirrorDescent, recipe: Recipe, problem: Problem) -> float | None:
-        schedule, extent = example.param_groups[0]["schedule"], example.mirror().extent(problem.model.size)
-        if math.isinf(extent):
-            if schedule == "adagrad":
-                raise SettingError(
-                    "AdaGrad takes its step size from a bounded domain; give optimizer.radius or lr"
-                )
-            return None
-        if schedule == "adagrad":
-            return extent / math.sqrt(2)
-        steepest = steepness(problem, example.mirror()).value
-        steepest *= recipe.sampler.amplification * recipe.cooperation.amplification
-        return (
-            extent / steepest / (math.sqrt(recipe.steps) if schedule == "constant" else 2)
-            if steepest
-            else None
-        )
-
-    def _safe_lr(self, recipe: Recipe, problem: Problem) -> float:
-        sampler, cooperation = recipe.sampler, recipe.cooperation
-        if isinstance(cooperation, Centralized) or cooperation.agents == 1:
-            variance = sampler.variance * problem.weights.square().sum().item()
-            worst_rows = min(1.0, variance)
-        else:  # An agent that steps on its own data meets that data's curvature, and its own optimum's pull.
-            variance, worst_rows = max(sampler.variance, 0.01), 1.0
-        samples = problem.risk
-        if process := problem.process:
-            samples = problem.risk_on(process.samples()) if process.samples else samples
-            # The noise of dependent samples averages out that much more slowly.
-            variance *= process.mixing().time() if process.mixing else 1
-        return safe_step_size(
-            problem.risk,
-            problem.model.weights().to(problem.evaluated.dtype),
-            samples=samples,
-            variance=variance,
-            worst_rows=worst_rows,
-            amplification=sampler.amplification * cooperation.amplification,
-            horizon=1 if self._decays else recipe.steps,
-            reach=self.constraint.reach(problem.model.size) if self.constraint else math.inf,
-        )
 
     def advice_on_divergence(self) -> str:
         advice = f"a smaller optimizer.lr than {self.lr:g}" if self.lr else "smaller steps"
