@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedsgd import checks
 from fedsgd.chains import Mixing
-from fedsgd.data import AgentData, Dependent
+from fedsgd.data import AgentData, Dependent, Rows
 from fedsgd.data.dependent import has_settled, long_run
 from fedsgd.data.sources import Batch
 from fedsgd.engines import Draw, trees
@@ -19,6 +19,12 @@ from fedsgd.errors import SettingError
 from fedsgd.parts import called_with, wants
 
 _SAMPLE_ROWS, _SAMPLE_VALUES, _SAMPLE_GAP = 2**16, 2**22, 16
+
+
+def _finite(law: Rows) -> Rows:
+    if not (law.features.isfinite().all() and law.targets.isfinite().all()):
+        raise SettingError("The process's samples become infinite or NaN, so it has no stationary law")
+    return law
 
 
 class Process(AgentData):
@@ -57,9 +63,8 @@ class Process(AgentData):
         )
 
     def create(self, agents: int | None, seed: int) -> Dependent:
-        own = copy.copy(
-            self
-        )  # Lightning later hangs its Trainer on this module, which is no part of the step.
+        # Lightning later hangs its Trainer on this module, and that is no part of the step.
+        own = copy.copy(self)
         own.trainer = None
         first = self.initial if callable(self.initial) else own.start
         transition = self.transition or own.advance
@@ -103,13 +108,15 @@ class Process(AgentData):
             w=w,
             rows=min(_SAMPLE_ROWS, _SAMPLE_VALUES // width) if not wants(transition, "w") else 0,
         )
-        law, no_risk = sample(seed=seed, gap=(gap := max(_SAMPLE_GAP, (self.mixing_time or 0) // 16))), ""
+        gap, no_risk = max(_SAMPLE_GAP, (self.mixing_time or 0) // 16), ""
+        law = _finite(sample(seed=seed, gap=gap))
         if wants(transition, "w"):
             no_risk = "the samples depend on the weights"
-        elif not has_settled(law) and not has_settled(law := sample(seed=seed, gap=(gap := 32 * gap))):
-            no_risk = "the process did not settle in the runs that were to measure it; see data.mixing_time"
-        if not (law.features.isfinite().all() and law.targets.isfinite().all()):
-            raise SettingError("The process's samples become infinite or NaN, so it has no stationary law")
+        elif not has_settled(law):
+            gap *= 32
+            law = _finite(sample(seed=seed, gap=gap))
+            if not has_settled(law):
+                no_risk = "the process did not settle in the runs made to measure it; see data.mixing_time"
         time = self.mixing_time
         return Dependent(
             agents or 1,

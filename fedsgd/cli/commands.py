@@ -62,7 +62,7 @@ def _cells(shared: Settings, sweep: Settings) -> "tuple[list[Cell], Settings]":
     return cells, as_parsed("", shared) | {"sweep": swept}
 
 
-def study(given: Settings, out: str | Path, *, verbose: bool = True) -> "Study":
+def study(given: Settings, out: str | Path) -> "Study":
     """Run the sweep that the settings hold."""
     from fedsgd.training.study import run_study
 
@@ -70,7 +70,7 @@ def study(given: Settings, out: str | Path, *, verbose: bool = True) -> "Study":
     plot = plot_arguments(shared)
     cells, config = _cells(shared, given["sweep"])
     config |= {f"plot.{name}": value for name, value in plot.items()}
-    return run_study(cells, out=out, verbose=verbose, plot=plot, config=config)
+    return run_study(cells, out=out, verbose=True, plot=plot, config=config)
 
 
 def train(given: Settings) -> None:

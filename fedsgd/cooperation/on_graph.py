@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import networkx as nx
 import numpy as np
 import torch
 from scipy import sparse
@@ -51,13 +50,11 @@ class OnGraph(Cooperation):
         )
         self.amplification = float(self.scales.max())
 
-    def named_graph(self) -> nx.Graph:
-        """The links, with each agent's node in the given graph as its `label`."""
-        graph = nx.from_scipy_sparse_array(self.links)
-        if not isinstance(given := self._network, str):
-            labels = (given.nodes[node].get("label", node) for node in graphs.agents_of(given))
-            nx.set_node_attributes(graph, dict(enumerate(labels)), "label")
-        return graph
+    def agent_labels(self) -> list[Any]:
+        """What the given graph calls each agent."""
+        if isinstance(given := self._network, str):
+            return list(range(self.agents))
+        return [given.nodes[node].get("label", node) for node in graphs.agents_of(given)]
 
     def scaled_gradient(self, w: Tensor, agent: Tensor) -> Gradient:
         gradient = self.learner.gradient(w, agent)

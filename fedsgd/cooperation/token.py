@@ -53,7 +53,6 @@ class TokenWalk(OnGraph):
     ) -> None:
         super().__init__(graph, reweight)
         self.walk = checks.choice("cooperation.walk", walk, ("lazy", "metropolis", "plain"))
-        is_named = isinstance(target, str)
         self.target = (
             checks.choice("cooperation.target", target, ("uniform", "weights", "importance"))
             if isinstance(target, str)
@@ -65,7 +64,7 @@ class TokenWalk(OnGraph):
         )
         self._given = None if transition is None else Chain(transition, name=name)
         self._importance: np.ndarray | None = None
-        is_aimed = not is_named or target != "uniform"
+        is_aimed = not isinstance(target, str) or target != "uniform"
         if is_aimed and walk == "plain":
             raise SettingError(
                 "The plain walk visits agents by their degrees, and takes no cooperation.target"

@@ -86,6 +86,9 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         """How soon a batch is nearly independent of the earlier ones, if that is known."""
         return None
 
+    def nominal_batch_size(self, default: int) -> int:
+        return getattr(self, "batch_size", default)
+
     def samples_per_update(self, rows: int) -> float:
         """How many samples one update uses on average, for an agent with this many rows. NaN if unknown."""
         if type(self).estimate is not Sampler.estimate:
@@ -105,7 +108,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         rows = checks.count("the dataset's length", dataset if isinstance(dataset, int) else len(dataset))
         self.prepare(torch.tensor([rows]))
         if batches is None:
-            batches = max(1, rows // getattr(getattr(self, "inner", self), "batch_size", rows))
+            batches = max(1, rows // self.nominal_batch_size(rows))
         bound = copy.copy(self)
         bound._position = _Position(rows, checks.count("batches", batches), Machine(Memory(1), seed))
         return bound

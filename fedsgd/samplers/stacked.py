@@ -23,6 +23,9 @@ class _Stacked(Sampler):
             raise SettingError(f"sampler.source must be a fedsgd sampler, got {source!r}")
         self.source, self.inner = source, source or default
 
+    def nominal_batch_size(self, default: int) -> int:
+        return self.inner.nominal_batch_size(default)
+
     def _inner_samples(self, rows: int) -> float:
         is_counted = is_current(self, "samples_per_update", after=("estimate",))
         return self.inner.samples_per_update(rows) if is_counted else math.nan
@@ -57,7 +60,7 @@ class Bernoulli(_Stacked):
                 f"Bernoulli cannot drop the batches of {type(source).__name__}; make it the source instead"
             )
         self.batch_size = batch_size
-        if batch_size not in (1, getattr(self.inner, "batch_size", 1)):
+        if batch_size not in (1, self.nominal_batch_size(1)):
             raise SettingError("sampler.batch_size belongs on the source, when there is one")
         self.variance = (self.inner.variance + 1 - self.p) / self.p
         self.amplification = self.inner.amplification / self.p

@@ -69,6 +69,13 @@ def metric_names(asked: Metrics | str | None) -> list[str]:
     return [entry if isinstance(entry, str) else entry[0] for entry in entries]
 
 
+def standard_names(asked: Metrics | None) -> list[str]:
+    """Those of `metric_names` that stand for fedsgd's own metrics."""
+    if asked is None:
+        return list(STANDARD)
+    return [] if isinstance(asked, Mapping) else [entry for entry in asked if isinstance(entry, str)]
+
+
 def choose_metrics(setup: Setup) -> dict[str, CurveMetric]:
     """By default, all standard metrics that apply. The optimum is solved for only if one needs it."""
     asked: Metrics | None = setup.recipe.metrics

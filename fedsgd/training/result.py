@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import networkx as nx
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from torch import Tensor, nn
 
 from fedsgd import checks
@@ -32,15 +32,22 @@ def _risen(first: dict[str, float], final: dict[str, float]) -> str | None:
     return name if name and final[name] > first[name] + abs(first[name]) else None
 
 
-def _walked(simulation: Simulation) -> tuple[np.ndarray | None, nx.Graph | None]:
+class _Walked(NamedTuple):
+    visits: np.ndarray
+    links: sparse.csr_array
+    labels: list[Any]
+
+
+def _walked(simulation: Simulation) -> _Walked | None:
     walk = simulation.recipe.cooperation
     if (
         not isinstance(walk, TokenWalk)
         or not simulation.step
         or not is_current(walk, "visit", after=("start", "step"))
     ):
-        return None, None
-    return walk.visits.contents(simulation.engine.memory).double().mean(0).numpy(), walk.named_graph()
+        return None
+    visits = walk.visits.contents(simulation.engine.memory).double().mean(0).numpy()
+    return _Walked(visits, walk.links, walk.agent_labels())
 
 
 @dataclass(repr=False)
@@ -56,8 +63,6 @@ class Result:
         summary: The contents of summary.json.
         title: The parts' names.
         lr: The optimizer's first step size, whether given or chosen.
-        visits: How often a token was at each agent, as the mean over runs.
-        graph: The graph that it walked, with its nodes in the agents' order.
     """
 
     curves: pd.DataFrame
@@ -69,8 +74,7 @@ class Result:
     summary: dict[str, Any]
     title: str
     lr: float | None
-    visits: np.ndarray | None
-    graph: nx.Graph | None
+    _walk: _Walked | None
 
     @classmethod
     def of(cls, simulation: Simulation) -> "Result":
@@ -129,12 +133,17 @@ class Result:
             summary,
             title,
             simulation.rule.lr,
-            *_walked(simulation),
+            _walked(simulation),
         )
 
     @property
     def metrics(self) -> list[str]:
         return list(self.curves.columns[1::2])
+
+    @property
+    def visits(self) -> np.ndarray | None:
+        """How often a token was at each agent, as the mean over runs."""
+        return None if self._walk is None else self._walk.visits
 
     @property
     def has_blown_up(self) -> bool:
@@ -169,9 +178,9 @@ class Result:
         """The graph, with how often the token was at each agent."""
         from fedsgd.training import plot, visits
 
-        if self.visits is None or self.graph is None:
+        if self._walk is None:
             raise SettingError("Only a TokenWalk has visits to draw")
-        return plot.saved(visits.of_walk(self.graph, self.visits), path)
+        return plot.saved(visits.of_walk(*self._walk), path)
 
     def _theory_of(self, metric: str) -> str:
         last = self.theory[self.theory["step"] == self.summary["steps"]].dropna(axis="columns")

@@ -3,7 +3,6 @@
 import math
 import time
 from bisect import bisect_right
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +12,7 @@ from fedsgd.data import AgentData
 from fedsgd.engines.base import EagerEngine
 from fedsgd.errors import DivergenceError, SettingError
 from fedsgd.optim import Simplex
-from fedsgd.training.curves import Curves, choose_metrics
+from fedsgd.training.curves import Curves, choose_metrics, standard_names
 from fedsgd.training.engine_choice import choose_engine
 from fedsgd.training.forecast import PREDICTED, Forecast
 from fedsgd.training.learner import StreamLearner
@@ -47,14 +46,8 @@ class Simulation:
         self._budget_metrics()
         self._note_references()
         # A user's own metric may bear a standard name, and the theory says nothing of that.
-        named = (
-            PREDICTED
-            if recipe.metrics is None
-            else ()
-            if isinstance(recipe.metrics, Mapping)
-            else recipe.metrics
-        )
-        predicted = [name for name in PREDICTED if name in self.curves.metrics and name in named]
+        standard = standard_names(recipe.metrics)
+        predicted = [name for name in PREDICTED if name in self.curves.metrics and name in standard]
         self.forecast = Forecast(setup, predicted, self.curves.steps)
         self.notes += self.forecast.notes
         self.learner = cooperation.learner = StreamLearner(
@@ -86,8 +79,7 @@ class Simulation:
         self.weights = self.start.expand(recipe.runs, self._models, -1)
 
     def _budget_metrics(self) -> None:
-        sampler = self.recipe.sampler
-        size, batch = self.problem.model.size, getattr(getattr(sampler, "inner", sampler), "batch_size", 1)
+        size, batch = self.problem.model.size, self.recipe.sampler.nominal_batch_size(1)
         self.curves.thin_out(
             self.recipe.runs * self._models, size, self.updates * (10 + 0.2 * size * batch) * 1e-9
         )

@@ -1,5 +1,7 @@
 """Draws the graph that a token walked, with how often it was at each agent."""
 
+from typing import Any
+
 import matplotlib
 import networkx as nx
 import numpy as np
@@ -28,10 +30,11 @@ def _positions(links: sparse.csr_array) -> np.ndarray:
     return flat + 0.1 * np.ptp(flat) / agents**0.5 * np.c_[np.cos(angles), np.sin(angles)]
 
 
-def of_walk(graph: nx.Graph, visits: np.ndarray) -> Figure:
-    links, is_small = nx.to_scipy_sparse_array(graph), len(graph) <= _LABELLED_UP_TO
+def of_walk(visits: np.ndarray, links: sparse.csr_array, labels: list[Any]) -> Figure:
+    is_small = len(visits) <= _LABELLED_UP_TO
     positions = _positions(links)
-    if is_small and len(graph) > 3:
+    if is_small and len(visits) > 3:
+        graph = nx.from_scipy_sparse_array(links)
         positions = np.array(list(nx.kamada_kawai_layout(graph, pos=dict(enumerate(positions))).values()))
     figure = NotebookFigure(figsize=(7, 5.5), layout="constrained")
     axes, edges = figure.add_subplot(), np.transpose(sparse.triu(links).nonzero())
@@ -39,21 +42,20 @@ def of_walk(graph: nx.Graph, visits: np.ndarray) -> Figure:
     axes.add_collection(LineCollection(segments, colors="0.8", linewidths=0.6))
     colours, size = (
         matplotlib.colormaps["viridis"].with_extremes(under="0.85"),
-        np.clip(7000 / len(graph), 4, 200),
+        np.clip(7000 / len(visits), 4, 200),
     )
     least = visits[visits > 0].min() / 2
     dots = axes.scatter(
         positions[:, 0], positions[:, 1], size, visits, cmap=colours, vmin=least, linewidths=0, zorder=2
     )
-    for agent, label in graph.nodes(data="label") if is_small else ():
-        text = str(agent if label is None else label)
+    for agent, label in enumerate(labels if is_small else ()):
         axes.annotate(
-            text, positions[agent], (6, 6), textcoords="offset points", fontsize=8, parse_math=False
+            str(label), positions[agent], (6, 6), textcoords="offset points", fontsize=8, parse_math=False
         )
     figure.colorbar(dots, label="visits in one run, on average")
     unseen = int((visits == 0).sum())
     axes.set_title(
-        f"{len(graph):,} agents" + f", of which {unseen:,} in grey were never visited" * bool(unseen),
+        f"{len(visits):,} agents" + f", of which {unseen:,} in grey were never visited" * bool(unseen),
         fontsize=11,
     )
     axes.set_axis_off()
