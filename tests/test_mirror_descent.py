@@ -380,6 +380,19 @@ def test_a_subclass_changes_the_direction_and_is_told_that_it_has_no_update():
         train(optimizer=Idle(radius=1))
 
 
+def test_a_samplers_mixing_time_does_not_stand_for_a_process():
+    class Fresh(MiniBatch):
+        def mixing(self):
+            return Mixing.exactly_after(1)
+
+    with pytest.raises(SettingError, match="over a process"):
+        train(
+            data=fedsgd.datamodules.Autoregression(),
+            sampler=Fresh(),
+            optimizer=MirrorDescent(radius=1, mixing_time="known"),
+        )
+
+
 def test_a_users_rule_can_ask_for_averaging():
     class Halving(Averaging):
         def update(self, param, grad, state, group):

@@ -18,6 +18,8 @@ def _of_sampler(sampler: Sampler, problem: Problem) -> Mixing:
         if problem.process.mixing is None:
             raise NoTheory("the process states no mixing time")
         return problem.process.mixing().in_batches(sampler.batch_size)
+    if problem.process:  # A sampler knows how its row numbers mix, and a process ignores those.
+        raise NoTheory(f"the mixing time of {type(sampler).__name__} over a process is not known")
     if type(sampler) in (MiniBatch, FullBatch):
         return Mixing.exactly_after(1)
     if is_current(sampler, "mixing", after=("advance", "estimate")) and (mixing := sampler.mixing()):
