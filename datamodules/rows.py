@@ -20,6 +20,7 @@ class Arrays(RowData):
         agent_ids: Each row's agent, in place of a partition. Agents are numbered in the ids' sorted order.
         test_features: Held-out rows.
         test_targets: Their targets.
+        test_agent_ids: Their agents, among those of `agent_ids`.
     """
 
     def __init__(
@@ -29,17 +30,20 @@ class Arrays(RowData):
         agent_ids: Any = None,
         test_features: Any = None,
         test_targets: Any = None,
+        test_agent_ids: Any = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.features, self.targets, self.agent_ids = features, targets, agent_ids
-        self.test_features, self.test_targets = test_features, test_targets
+        self.test_features, self.test_targets, self.test_agent_ids = (
+            test_features,
+            test_targets,
+            test_agent_ids,
+        )
 
     def read(self) -> dict[str, Any]:
-        return {
-            name: getattr(self, name)
-            for name in ("features", "targets", "agent_ids", "test_features", "test_targets")
-        }
+        names = [prefix + name for prefix in ("", "test_") for name in ("features", "targets", "agent_ids")]
+        return {name: getattr(self, name) for name in names}
 
 
 class LibSVM(RowData):

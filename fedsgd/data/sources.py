@@ -36,6 +36,8 @@ class Rows:
     notes: list[str] = field(default_factory=list)
     #: Entries for summary.json that put a model's weights in the data's own terms.
     report: Callable[[FlatModel, Tensor], dict[str, Any]] | None = None
+    #: The agent of each test row, where that is known. An agent may have none.
+    test_owners: Tensor | None = None
 
     def __post_init__(self) -> None:
         self.agents = len(self.sizes)
