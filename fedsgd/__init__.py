@@ -43,6 +43,7 @@ _PACKAGES = (
     "datamodules",
     "engines",
     "graphs",
+    "links",
     "models",
     "optim",
     "samplers",

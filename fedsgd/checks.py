@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import fields
 from numbers import Real
 from typing import Any, TypeVar
@@ -38,6 +38,12 @@ def fraction(name: str, value: float) -> float:
     return float(value)
 
 
+def below_one(name: str, value: float) -> float:
+    if not 0 <= _finite(name, value) < 1:
+        raise SettingError(f"{name} must be at least 0 and below 1, got {value!r}")
+    return float(value)
+
+
 def count(name: str, value: float, least: int = 1, most: float = math.inf) -> int:
     """A whole number, which may be written as a float such as 1e6."""
     if _finite(name, value) < least or value != int(value):
@@ -47,6 +53,16 @@ def count(name: str, value: float, least: int = 1, most: float = math.inf) -> in
     if value >= 2**63:
         raise SettingError(f"{name} must be below 2**63, got {value!r}")
     return int(value)
+
+
+def one_or_each(check: Callable[[str, Any], T], name: str, value: Any) -> T | list[T]:
+    """One value for all agents, or a list."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return (
+        [check(name, entry) for entry in value]
+        if isinstance(value, list | tuple | range)
+        else check(name, value)
+    )
 
 
 def switch(name: str, value: bool) -> bool:

@@ -10,8 +10,11 @@ class SettingError(FedSGDError, ValueError):
 
 
 class DivergenceError(FedSGDError, ArithmeticError):
-    """The weights became infinite, NaN or absurdly large at `step` of run number `run`."""
+    """The weights became infinite, NaN or absurdly large at `step` of run number `run`.
 
-    def __init__(self, message: str, step: int = 0, run: int = 0) -> None:
+    `agent` is the one that gave NaN or infinity, if it was a single one.
+    """
+
+    def __init__(self, message: str, step: int = 0, run: int = 0, agent: int | None = None) -> None:
         super().__init__(message)
-        self.step, self.run = step, run
+        self.step, self.run, self.agent = step, run, agent

@@ -2,8 +2,11 @@
 
 import inspect
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
+# The parts that act on messages.
+LINKS = ("attack", "compression", "channel", "privacy", "fusion")
 # Short names are looked up in these modules, in order.
 HOMES = {
     "model": ("fedsgd.models",),
@@ -12,13 +15,33 @@ HOMES = {
     "optimizer": ("fedsgd.optim", "torch.optim"),
     "scheduler": ("torch.optim.lr_scheduler",),
     "cooperation": ("fedsgd.cooperation",),
+    **dict.fromkeys(LINKS, ("fedsgd.links",)),
 }
+OPTIONAL = ("scheduler", *LINKS)
+# Arguments that are parts themselves, and their kinds.
+NESTED = {"source": "sampler", "server_optimizer": "optimizer"}
 # Training calls these itself, with what only it knows: the data's sizes, the parameters.
 FACTORIES = ("model", "optimizer", "scheduler")
 # Arguments that training fills in.
 SUPPLIED = {"optimizer": ("params",), "scheduler": ("optimizer",)}
 # Stands in config.yaml for a Python object that text cannot hold.
 UNRECORDED = "<given from Python>"
+
+
+def kind_of(key: str) -> str:
+    """Of the part under a key such as sampler or cooperation.server_optimizer."""
+    first, *inner = key.split(".")
+    return NESTED.get(inner[-1], first) if inner else first
+
+
+def base_of(kind: str) -> type:
+    module, name = {
+        "model": ("torch.nn", "Module"),
+        "data": ("fedsgd.data", "AgentData"),
+        "optimizer": ("torch.optim", "Optimizer"),
+        "scheduler": ("torch.optim.lr_scheduler", "LRScheduler"),
+    }.get(kind, (HOMES[kind][0], kind.capitalize()))
+    return getattr(import_module(module), name)
 
 
 def parameters(cls: Any) -> dict[str, inspect.Parameter]:

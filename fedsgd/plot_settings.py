@@ -12,8 +12,8 @@ from fedsgd.errors import SettingError
 class PlotSettings:
     """
     Args:
-        x: step, samples (used) or scalars (sent). In a study, a swept number or spectral_gap plots
-            the final values.
+        x: step, samples (used), or scalars, messages or bits (sent). In a study, a swept number,
+            spectral_gap or epsilon plots the final values.
         y: auto takes log for msd and excess_risk, and linear for the rest. db is 10·log₁₀.
         log_x: Whether the horizontal axis is logarithmic.
         metrics: Those to draw. By default all for a run, and the errors for a study.

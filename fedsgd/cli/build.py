@@ -17,7 +17,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 
 from fedsgd.cli.settings import Settings
 from fedsgd.errors import FedSGDError, SettingError
-from fedsgd.parts import FACTORIES, HOMES, SUPPLIED, parameters
+from fedsgd.parts import FACTORIES, HOMES, NESTED, OPTIONAL, SUPPLIED, base_of, kind_of, parameters
 from fedsgd.plot_settings import PlotSettings
 from fedsgd.settings import RunSettings
 
@@ -33,20 +33,12 @@ _NOT_PARTS = frozenset(
         "Arrays",
         "Process",
         "Averaging",
+        "Attack",
+        "Compression",
+        "Privacy",
+        "Fusion",
     }
 )
-
-
-def _base(kind: str) -> type:
-    module, name = {
-        "model": ("torch.nn", "Module"),
-        "data": ("fedsgd.data", "AgentData"),
-        "sampler": ("fedsgd.samplers", "Sampler"),
-        "optimizer": ("torch.optim", "Optimizer"),
-        "scheduler": ("torch.optim.lr_scheduler", "LRScheduler"),
-        "cooperation": ("fedsgd.cooperation", "Cooperation"),
-    }[kind]
-    return getattr(import_module(module), name)
 
 
 def _suggestion(word: str, options: Collection[str], prefix: str = "") -> str:
@@ -63,13 +55,16 @@ def built_in(kind: str) -> dict[str, type]:
     return {
         name: cls
         for name, cls in members
-        if inspect.isclass(cls) and issubclass(cls, _base(kind)) and name not in _NOT_PARTS and name[0] != "_"
+        if inspect.isclass(cls)
+        and issubclass(cls, base_of(kind))
+        and name not in _NOT_PARTS
+        and name[0] != "_"
     }
 
 
 def find_class(key: str, name: Any) -> type:
     """A built-in by its short name, or any class by its import path, also from the current folder."""
-    kind, (module, _, attribute) = key.partition(".")[0], str(name).rpartition(".")
+    kind, (module, _, attribute) = kind_of(key), str(name).rpartition(".")
     if not module:
         if attribute not in (known := built_in(kind)):
             raise SettingError(
@@ -82,9 +77,9 @@ def find_class(key: str, name: Any) -> type:
         cls = getattr(import_module(module), attribute)
     except (ImportError, AttributeError, SyntaxError) as error:
         raise SettingError(f"--{key}: cannot import {name}: {error}") from error
-    if not inspect.isclass(cls) or not issubclass(cls, _base(kind)):
+    if not inspect.isclass(cls) or not issubclass(cls, base_of(kind)):
         raise SettingError(
-            f"--{key}: {name} is not a subclass of {_base(kind).__module__}.{_base(kind).__name__}"
+            f"--{key}: {name} is not a subclass of {base_of(kind).__module__}.{base_of(kind).__name__}"
         )
     return cls
 
@@ -102,7 +97,7 @@ def parser_for(cls: type, key: str) -> ArgumentParser:
         add_help=False,
         usage=f"fedsgd train --{key} {cls.__name__} [flags]" if key else None,
     )
-    kind, named = key.partition(".")[0], parameters(cls)
+    kind, named = kind_of(key), parameters(cls)
     skipped = {*SUPPLIED.get(kind, ())}
     if kind == "model":  # The data gives these, unless a flag does.
         skipped |= {
@@ -132,14 +127,14 @@ def _number_if_written_so(value: Any) -> Any:
 
 def _owner_of(name: str, key: str) -> str:
     """A hint at the built-in part that does take this argument."""
-    for kind in HOMES.keys() & {key.partition(".")[0]} if key else HOMES:
+    for kind in HOMES.keys() & {kind_of(key)} if key else HOMES:
         if owners := [short for short, cls in built_in(kind).items() if name in parameters(cls)]:
             return f" --{key or kind}.{name} belongs to {', '.join(owners[:3])}."
     return ""
 
 
 def _arguments_of_kind(key: str) -> list[str]:
-    classes = built_in(key.partition(".")[0]).values()
+    classes = built_in(kind_of(key)).values()
     return list(dict.fromkeys(name for cls in classes for name in parameters(cls)))
 
 
@@ -177,11 +172,12 @@ def _short(error: ArgumentError) -> str:
 
 def build_part(key: str, settings: Settings, resolved: Settings) -> Any:
     """The part named by `settings[key]`. All its settings, defaults included, go into `resolved`."""
-    cls, kind = find_class(key, settings[key]), key.partition(".")[0]
+    cls, kind = find_class(key, settings[key]), kind_of(key)
     given = {
         name.removeprefix(f"{key}."): value for name, value in settings.items() if name.startswith(f"{key}.")
     }
-    inner = {"source"} if kind == "sampler" and given.get("source") not in NOTHING else set()
+    inner = [name for name in NESTED if name in parameters(cls) and given.get(name) not in NOTHING]
+    inner = inner if kind in ("sampler", "cooperation") else []
     arguments = _parse(
         cls, key, {name: value for name, value in given.items() if name.partition(".")[0] not in inner}
     )
@@ -227,10 +223,12 @@ def build(settings: Settings, built: dict[str, Any] | None = None) -> tuple[dict
     )
     if settings.get("sampler") is None and settings.get("data") not in NOTHING:
         settings = settings | {"sampler": find_class("data", settings["data"]).default_sampler}  # type: ignore[attr-defined]
+    if "channel" not in settings and any(key.startswith("channel.") for key in settings):
+        settings = settings | {"channel": "Channel"}  # It is the only one of its kind.
     named = [kind for kind in HOMES if settings.get(kind) not in NOTHING]
     for kind in HOMES:
         if kind not in named and (
-            kind != "scheduler" or any(key.startswith("scheduler.") for key in settings)
+            kind not in OPTIONAL or any(key.startswith(f"{kind}.") for key in settings)
         ):
             raise SettingError(f"--{kind} is missing. The choices are: {', '.join(built_in(kind))}.")
     built = {} if built is None else built

@@ -18,11 +18,20 @@ Parts, each by short name or by import path (my_rules.SignMomentum):
                  Ranking
   --data         SyntheticLinear SyntheticClasses SyntheticSigns LibSVM BreastCancer TimeSeries
                  Autoregression SystemIdentification Preferences Comparisons
-  --sampler      MiniBatch (default) FullBatch Sequential Bernoulli Markov Queue Sticky AgeChain MLMC
+  --sampler      MiniBatch (default) FullBatch Sequential Shuffled Bernoulli Markov Queue Sticky
+                 AgeChain MLMC
   --optimizer    GradientDescent (default) ProjectedSubgradient MirrorDescent, or any of torch's
   --scheduler    any of torch's, such as CosineAnnealingLR
-  --cooperation  Centralized (default) Alone Federated SCAFFOLD TokenWalk MCSAG MLMCWalk
-                 DIGing LeastSquaresFusion
+  --cooperation  Centralized (default) Alone
+    a server     Federated (FedAvg) FedSGD FedProx FedNova SCAFFOLD FedAvgM FedAdagrad FedAdam FedYogi
+                 PerFedAvg LeastSquaresFusion
+    a token      TokenWalk MCSAG MLMCWalk
+    neighbours   DIGing
+  --compression  TopK RandK QSGD
+  --channel      Channel, with --channel.drop and --channel.noise
+  --privacy      PerSample PerAgent
+  --attack       SignFlip RandomMessages InnerProduct ALIE
+  --fusion       Median TrimmedMean GeometricMedian Krum
 
 Settings:
   --steps 1000   steps of each run: rounds for Federated, hops for TokenWalk
@@ -36,7 +45,7 @@ Settings:
   --out          the folder for the run's files; by default a new one in runs/
   --config FILE  YAML whose keys are these flags; flags win over it
   --sweep K=A,B  a study over numbers or parts, such as optimizer.lr=0.1,0.01; repeatable
-  --plot.x step  or samples, scalars; also --plot.y db, --plot.log_x true, --plot.format pdf
+  --plot.x step  or samples, scalars, messages, bits; also --plot.y db, --plot.log_x true, --plot.format pdf
 
 A part's own arguments: fedsgd train --cooperation Federated --help
 """

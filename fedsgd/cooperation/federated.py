@@ -1,138 +1,224 @@
 """Agents that take local steps, and a server that fuses their changes."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedsgd import checks
+from fedsgd.cooperation import cohorts
 from fedsgd.cooperation.base import Cooperation, Usage
-from fedsgd.engines import Table, draw, each, loop
+from fedsgd.engines import Table, draw, each, loop, when
+from fedsgd.errors import SettingError
+from fedsgd.links import EFFECTS, Cohort, Link
 from fedsgd.samplers import Gradient
+from fedsgd.theory.problem import Problem
+
+_SELECTIONS = {
+    "uniform": cohorts.Uniform,
+    "weighted": cohorts.Weighted,
+    "bernoulli": cohorts.Independent,
+    "cyclic": cohorts.Cyclic,
+    "markov": cohorts.Spells,
+}
+_PERSISTENCE = 0.9
 
 
 class Federated(Cooperation):
-    """FedAvg. In each round, m agents start from the server's w, and it adds Σ a_k·Δ_k to w.
+    """FedAvg. In each round, a cohort starts from the server's w, and the server adds Σ a_k·Δ_k to w.
 
-    Δ_k is agent k's change, and a_k = p_k·K/m, which makes the sum unbiased for Σ p_k·Δ_k over
-    all agents. A subclass may replace `fuse` or `work`.
+    Δ_k is agent k's change, and the weights a_k make the sum unbiased for Σ p_k·Δ_k over all agents.
+    A subclass may replace `direction`, `work` or `fuse`.
 
     Args:
-        local_steps: Updates by each agent in a round.
-        participation: m is max(1, round(participation·K)), drawn uniformly without replacement.
+        local_steps: Updates by each agent in a round, or a list with one number for each agent.
+        participation: The share of agents in a round. For bernoulli and markov, also a list of each one's.
         server_lr: Multiplies the fused change.
         keep_state: Whether each agent keeps its optimizer's state between rounds, or starts afresh.
+        local_epochs: In place of local_steps, enough updates to read the agent's rows this many times.
+        selection: m = max(1, round(participation·K)) agents that are `uniform` without replacement,
+            `weighted` by p_k with replacement, or `cyclic`. Or each agent on its own, afresh in each
+            round (`bernoulli`) or in spells (`markov`).
+        persistence: For markov, the correlation of an agent's presence from one round to the next.
+        staleness: Each agent starts from the server's model of 0 to this many rounds ago, at random.
+        staleness_discount: A change that is d rounds late is multiplied by (1 + d) to minus this power.
+        server_optimizer: An optimizer that takes the server's step, with −Σ a_k·Δ_k as its gradient.
     """
+
+    link_effects = EFFECTS
+    #: Whether its aim stays the same when agents take unlike numbers of local steps.
+    suits_unequal_work = False
 
     def __init__(
         self,
-        local_steps: int = 1,
-        participation: float = 1.0,
+        local_steps: int | Sequence[int] = 1,
+        participation: float | Sequence[float] = 1.0,
         server_lr: float = 1.0,
         keep_state: bool = False,
+        local_epochs: float | None = None,
+        selection: Literal["uniform", "weighted", "bernoulli", "cyclic", "markov"] = "uniform",
+        persistence: float = _PERSISTENCE,
+        staleness: int = 0,
+        staleness_discount: float = 0.0,
+        server_optimizer: Any = None,
     ) -> None:
-        self.local_steps = checks.count("cooperation.local_steps", local_steps)
-        self.participation = checks.fraction("cooperation.participation", participation)
+        self.local_steps = checks.one_or_each(checks.count, "cooperation.local_steps", local_steps)
+        self.participation = checks.one_or_each(checks.fraction, "cooperation.participation", participation)
         self.server_lr = checks.positive("cooperation.server_lr", server_lr)
         self.keep_state = checks.switch("cooperation.keep_state", keep_state)
+        self.local_epochs = (
+            None if local_epochs is None else checks.positive("cooperation.local_epochs", local_epochs)
+        )
+        self.selection = checks.choice("cooperation.selection", selection, _SELECTIONS)
+        self.persistence = checks.below_one("cooperation.persistence", persistence)
+        self.staleness = checks.count("cooperation.staleness", staleness, least=0)
+        self.staleness_discount = checks.non_negative("cooperation.staleness_discount", staleness_discount)
+        self.server_optimizer = server_optimizer
+        conflicts = {
+            "local_epochs takes the place of local_steps": local_epochs and self.local_steps != 1,
+            "persistence is only for selection markov": persistence != _PERSISTENCE and selection != "markov",
+            "staleness_discount needs a staleness": staleness_discount and not staleness,
+            "server_lr is the server_optimizer's own lr, so set that": server_optimizer and server_lr != 1,
+            "participation can be a list only for selection bernoulli or markov": (
+                isinstance(self.participation, list) and selection not in ("bernoulli", "markov")
+            ),
+        }
+        if reasons := [reason for reason, holds in conflicts.items() if holds]:
+            raise SettingError(f"cooperation.{reasons[0]}")
+
+    def _for_each_agent(self, name: str) -> Tensor:
+        values = torch.tensor(getattr(self, name), dtype=torch.float64)
+        if values.dim() and len(values) != self.agents:
+            raise SettingError(f"cooperation.{name} lists {len(values)} numbers, for {self.agents} agents")
+        return values
 
     def prepare(self, weights: Tensor) -> None:
         super().prepare(weights)
-        self.cohort_size = max(1, round(self.participation * self.agents))
+        options = {"persistence": self.persistence} if self.selection == "markov" else {}
+        self.cohorts = _SELECTIONS[self.selection](weights, self._for_each_agent("participation"), **options)
+        self.cohort_size = self.cohorts.places
         self.slots = self.agents if self.keep_state else self.cohort_size
-        self.updates = self.cohort_size * self.local_steps
-        self.fusion_weights = weights * (self.agents / self.cohort_size)
-        self.amplification = max(
-            1.0, self.server_lr * float(self.fusion_weights.topk(self.cohort_size).values.sum())
-        )
-        self._order = Table("cohort order", self.agents)
+        self.amplification = max(1.0, self.server_gain() * self.cohorts.heaviest_cohort())
+        self.amplification *= 1 + self.staleness
+        self._history = Table("earlier models", self.staleness + 1)
+
+    def plan_work(self, usage: Callable[[], Usage]) -> None:
+        steps = self._for_each_agent("local_steps").expand(self.agents)
+        if self.local_epochs:
+            steps = torch.from_numpy(usage().updates_in(self.local_epochs))
+        #: Each agent's updates in a round.
+        self.efforts = steps.long().contiguous()
+        self.common_effort = int(steps[0]) if steps.min() == steps.max() else None
+        self.updates = (self.cohorts.chances @ steps).item()
+
+    def examine(self, problem: Problem) -> None:
+        if self.common_effort is None and not self.suits_unequal_work:
+            problem.notes.append(
+                "Agents with more local steps pull the model their way; FedNova corrects that."
+            )
+
+    def connect(self, link: Link) -> None:
+        super().connect(link)
+        if type(self).fuse is not Federated.fuse and (clash := link.effects & {"fusion", "privacy"}):
+            raise SettingError(f"{type(self).__name__} has a fuse of its own, so it takes no {min(clash)}")
+        is_hidden = self.selection == "bernoulli"
+        link.serve(self.cohorts.weights, self.cohorts.chances, is_poisson=is_hidden)
+        self.updates *= link.delivery
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a uniform cohort starts from the latest model, and the server just adds its change."""
+        return self.selection == "uniform" and not self.staleness and self.server_rule() is None
+
+    def server_rule(self) -> Any:
+        return self.server_optimizer
+
+    def server_gain(self) -> float:
+        """By how much the server's step can exceed the fused change."""
+        return self.server_lr
+
+    def effort(self, agent: Tensor) -> Tensor | int:
+        return self.common_effort or self.efforts[agent]
 
     def start(self, w: Tensor) -> Any:
-        if self.cohort_size < self.agents:
-            each(self.agents, lambda k: self._order.write(k, k))
+        self.cohorts.start()
 
-    def cohort(self) -> Tensor:
-        """This round's agents: the head of a lasting list, shuffled only as far as is needed."""
-        if self.cohort_size == self.agents:
-            return torch.arange(self.agents)
-
-        def swap(place: Tensor, _: None) -> None:
-            other = place + draw("cohort", 0, self.learner.step).at(place).integers(self.agents - place)
-            chosen, displaced = self._order.read(other), self._order.read(place)
-            self._order.write(other, displaced)
-            self._order.write(place, chosen)
-
-        loop(self.cohort_size, swap, None)
-        return each(self.cohort_size, self._order.read)
+    def direction(self, x: Tensor, w: Tensor, agent: Tensor) -> Gradient:
+        """What the agent hands its optimizer at x, in a round that it began at w."""
+        return self.learner.gradient(x, agent)
 
     def work(self, w: Tensor, state: Any, agent: Tensor, slot: Tensor) -> Any:
         """One agent's round. It gives the change Δ_k."""
-        learner = self.learner
-        return loop(self.local_steps, lambda _, x: learner.apply(x, learner.gradient(x, agent), slot), w) - w
+
+        def update(_: Tensor, x: Tensor) -> Tensor:
+            return self.learner.apply(x, self.direction(x, w, agent), slot)
+
+        return loop(self.effort(agent), update, w) - w
+
+    def idle(self, w: Tensor) -> Any:
+        """What stands for `work` in an empty place of the cohort."""
+        return torch.zeros_like(w)
 
     def fuse(self, changes: Tensor, weights: Tensor) -> Tensor:
-        """The server's change, from the cohort's changes in rows and their unbiased weights a_k."""
+        """The server's change, from the cohort's changes in rows and their weights a_k.
+
+        An empty place has the weight 0.
+        """
         return weights @ changes
 
-    def gather(self, w: Tensor, state: Any) -> tuple[Tensor, Any]:
+    def _delay(self, agent: Tensor) -> Tensor:
+        step = self.learner.step
+        return torch.minimum(draw("staleness", agent, step).integers(self.staleness + 1), step - 1)
+
+    def gather(self, w: Tensor, state: Any) -> tuple[Cohort, Any]:
         """The round's cohort, and the results of its `work`, stacked."""
-        cohort = self.cohort()
+        step, kept = self.learner.step, self.staleness + 1
+        cohort = self.link.delivered(self.cohorts.cohort(step))
+        if self.staleness:
+            self._history.write(step % kept, w)
 
         def member(place: Tensor) -> Any:
+            agent = cohort.agents[place]
             if not self.keep_state:
                 self.learner.reset(place)
-            return self.work(w, state, cohort[place], cohort[place] if self.keep_state else place)
+            start = self._history.read((step - self._delay(agent)) % kept) if self.staleness else w
+            return self.work(start, state, agent, agent if self.keep_state else place)
 
-        return cohort, each(self.cohort_size, member)
+        def if_present(place: Tensor) -> Any:
+            return when(cohort.weights[place] > 0, lambda _: member(place), self.idle(w))
 
-    def move(self, w: Tensor, cohort: Tensor, changes: Tensor) -> Tensor:
-        # The a_k of one cohort may sum to more than 1, and so lead out of a convex set.
-        return self.learner.project(w + self.server_lr * self.fuse(changes, self.fusion_weights[cohort]))
+        return cohort, each(self.cohort_size, member if self._is_full() else if_present)
+
+    def _is_full(self) -> bool:
+        return self.cohorts.is_full and self.link.delivery == 1
+
+    def move(self, w: Tensor, cohort: Cohort, changes: Tensor) -> Tensor:
+        self.learner.inspect(changes, cohort.agents)
+        if self.staleness_discount:
+            ages = 1 + each(cohort.agents, self._delay).to(w.dtype)
+            changes = changes * (ages**-self.staleness_discount)[:, None]
+        change = self.link.collect(changes, cohort, self.fuse)
+
+        def advance(w: Tensor) -> Tensor:
+            if self.server_rule() is None:
+                w = w + self.server_lr * change.value
+            else:
+                w = self.learner.server_step(w, -change.value)
+            # The a_k of one cohort may sum to more than 1, and so lead out of a convex set.
+            return self.learner.project(w)
+
+        return when(self._is_full() or change.arrived, advance, w)
 
     def step(self, w: Tensor, state: Any) -> tuple[Tensor, Any]:
         return self.move(w, *self.gather(w, state)), state
 
-    def scalars_sent(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
-        return steps * self.cohort_size * usage.weights
-
-
-class SCAFFOLD(Federated):
-    """FedAvg without the drift of local steps (Karimireddy et al., 2020), for twice the traffic.
-
-    Agent k steps along ĝ_k − v_k + v. Then v_k becomes the mean of its ĝ_k over the round, which
-    for plain gradient steps equals v_k − v − Δ_k/(lr·local_steps). The server keeps v = Σ p_k·v_k.
-    A missing sample counts as a zero gradient.
-    """
-
-    suits_constraints = False
-
-    def prepare(self, weights: Tensor) -> None:
-        super().prepare(weights)
-        self._controls = Table("control variates", self.agents)
-
-    def start(self, w: Tensor) -> Tensor:
-        super().start(w)
-        each(self.agents, lambda k: self._controls.write(k, torch.zeros_like(w)))
-        return torch.zeros_like(w)
-
-    def work(self, w: Tensor, state: Tensor, agent: Tensor, slot: Tensor) -> tuple[Tensor, Tensor]:
-        control = self._controls.read(agent)
-        correction = state - control
-
-        def local_step(_: Tensor, carry: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-            x, total = carry
-            gradient = self.learner.gradient(x, agent).value
-            return self.learner.apply(x, Gradient(gradient + correction), slot), total + gradient
-
-        x, total = loop(self.local_steps, local_step, (w, torch.zeros_like(w)))
-        renewed = total * (1 / self.local_steps)
-        self._controls.write(agent, renewed)
-        return x - w, renewed - control
-
-    def step(self, w: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        cohort, (changes, control_changes) = self.gather(w, state)
-        return self.move(w, cohort, changes), state + self.weights[cohort] @ control_changes
+    def samples_used(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
+        return steps * self.link.delivery * ((self.cohorts.chances * self.efforts).numpy() @ usage.batches)
 
     def scalars_sent(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
-        return 2 * super().scalars_sent(steps, usage)
+        return steps * self.cohorts.chances.sum().item() * usage.weights
+
+
+FedAvg = Federated

@@ -65,5 +65,8 @@ class LeastSquaresFusion(Cooperation):
     def scalars_sent(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
         return (steps > 0) * float(self.traffic.triangles)
 
+    def messages_sent(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
+        return (steps > 0) * float(self.agents)
+
     def summary(self) -> dict[str, Any]:
         return {"fusion": self.traffic._asdict()}

@@ -2,7 +2,7 @@
 
 from fedsgd.samplers.base import Feed, Gradient, Sampler
 from fedsgd.samplers.markov import AgeChain, Markov, Queue, Sticky
-from fedsgd.samplers.plain import FullBatch, MiniBatch, Sequential
+from fedsgd.samplers.plain import FullBatch, MiniBatch, Sequential, Shuffled
 from fedsgd.samplers.stacked import MLMC, Bernoulli
 
 __all__ = [
@@ -17,5 +17,6 @@ __all__ = [
     "Queue",
     "Sampler",
     "Sequential",
+    "Shuffled",
     "Sticky",
 ]

@@ -30,12 +30,14 @@ class Feed:
 
     `gradient(indices, draw)` is the mean gradient over those of its `rows`, or over all for None.
     Where the data is a process, `skip(indices)` lets that many of its samples go by unused.
+    `penalty` is the part of each gradient that does not depend on the rows.
     """
 
     rows: Tensor
     gradient: Callable[[Tensor | None, Draw], Tensor]
     zero: Tensor
     skip: Callable[[Tensor], None] | None = None
+    penalty: Tensor | float = 0.0
 
 
 class Sampler(torch.utils.data.Sampler[list[int]]):

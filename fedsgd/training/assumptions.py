@@ -8,7 +8,15 @@ from dataclasses import replace
 
 import torch
 
-from fedsgd.cooperation import Alone, Centralized, Cooperation, Federated, LeastSquaresFusion, TokenWalk
+from fedsgd.cooperation import (
+    Alone,
+    Centralized,
+    Cooperation,
+    Federated,
+    FedSGD,
+    LeastSquaresFusion,
+    TokenWalk,
+)
 from fedsgd.data import Endless
 from fedsgd.optim import GradientDescent
 from fedsgd.samplers import Bernoulli, FullBatch, Markov, MiniBatch, Queue, Sampler, Sequential
@@ -44,9 +52,11 @@ def pooling(cooperation: Cooperation) -> Pooling:
         return Pooling()
     if type(cooperation) is Alone:
         return Pooling(alone=not is_single)
-    if type(cooperation) is Federated:
+    if type(cooperation) is Federated or type(cooperation) is FedSGD:
+        if not (cooperation.is_plain and cooperation.common_effort):
+            raise NoTheory("it covers uniform cohorts that work equally and on time, and a plain server step")
         cohort = cooperation.cohort_size if cooperation.cohort_size < cooperation.agents else None
-        return Pooling(cohort=cohort, local_steps=cooperation.local_steps, gain=cooperation.server_lr)
+        return Pooling(cohort=cohort, local_steps=cooperation.common_effort, gain=cooperation.server_lr)
     if type(cooperation) is TokenWalk:
         if cooperation.tokens > 1:
             raise NoTheory("it covers a single token")

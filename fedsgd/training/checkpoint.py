@@ -47,5 +47,7 @@ def training_state(simulation: Simulation) -> dict[str, Any]:
         state["optimizers"] = {
             key: _plain_state(stepper) for key, stepper in simulation.learner.optimizers.live.items()
         }
+        if server := simulation.learner.server:
+            state["server"] = {run: _plain_state(stepper) for (run, _), stepper in server.live.items()}
         state["generators"] = list(engine.generator_states)
     return state

@@ -65,7 +65,7 @@ def _final_values(study: "Study", cells: "list[Cell]", keys: list[str], x: str) 
 def _facets(study: "Study", x: str) -> tuple[dict[str, list[_Series]], list[str]]:
     """The series of each panel, by its heading, and the keys that tell series apart."""
     make = _curves if x in ("step", *COSTS) else _final_values
-    keys = study.keys[:-1] if x == "spectral_gap" else [key for key in study.keys if key != x]
+    keys = study.keys[:-1] if x in ("spectral_gap", "epsilon") else [key for key in study.keys if key != x]
     together = make(study, study.cells, keys, x)
     if len(together) <= _MOST_IN_A_PANEL or len(keys) < 2:
         return {"": together}, keys

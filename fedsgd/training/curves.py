@@ -1,105 +1,15 @@
-"""Chooses the metrics and the points at which to measure them, and keeps the results."""
+"""The points at which the metrics are measured, and the results."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
 import pandas as pd
-import torch
 from torch import Tensor
 from torchmetrics import MetricCollection
 
-from fedsgd import checks
-from fedsgd.errors import SettingError
-from fedsgd.samplers import FullBatch
-from fedsgd.theory.problem import Problem
-from fedsgd.training.metrics import MSD, Accuracy, CurveMetric, ExcessRisk, MeanLoss, MeanRisk
-from fedsgd.training.regret import Regret, StepExcess
-from fedsgd.training.setup import Setup
+from fedsgd.training.metrics import CurveMetric, ExcessRisk, MeanRisk
+from fedsgd.training.regret import Regret
 
-Metrics = Sequence[str | tuple[str, CurveMetric]] | Mapping[str, CurveMetric]
-
-STANDARD = ("risk", "excess_risk", "msd", "accuracy", "test_loss", "test_accuracy")
-# Regret is measured at every step, which slows training, so it has to be asked for.
-ON_REQUEST = ("regret",)
 MEASURING_SECONDS = 2.0
-
-
-def _predictor(problem: Problem) -> Callable[[Tensor], Tensor] | None:
-    predict = getattr(problem.evaluated.module, "predict", None)
-    if problem.task == "binary":
-        return predict or (lambda output: torch.where(output > 0, 1, -1))
-    if problem.task == "multiclass":
-        return predict or partial(torch.argmax, dim=-1)
-    if problem.task or problem.risk.targets.is_floating_point() or problem.risk.targets.dim() > 1:
-        return None
-    # Whole-number targets beside one score for each class are class indices.
-    scores = problem.evaluated.output(problem.evaluated.weights(), problem.risk.features[:1])
-    return predict or (
-        partial(torch.argmax, dim=-1) if isinstance(scores, Tensor) and scores.numel() > 1 else None
-    )
-
-
-def _standard(name: str, setup: Setup) -> CurveMetric | None:
-    problem, optimum = setup.problem, setup.optimum
-    if problem.process and problem.process.no_risk:
-        return None
-    if name == "regret":
-        in_full = isinstance(setup.recipe.sampler, FullBatch)
-        return (
-            None
-            if (best := optimum().point) is None
-            else Regret(StepExcess(problem.risk, best, in_full=in_full))
-        )
-    if name == "msd":
-        return None if (weights := optimum().weights) is None else MSD(weights)
-    if name == "excess_risk":
-        return None if (least := optimum().risk) is None else ExcessRisk(problem.risk, least)
-    risk = problem.test_risk if name.startswith("test_") else problem.risk
-    if risk is None:
-        return None
-    if name.endswith("accuracy"):
-        return None if (predict := _predictor(problem)) is None else Accuracy(risk, predict)
-    return MeanRisk(risk) if name == "risk" else MeanLoss(risk)
-
-
-def metric_names(asked: Metrics | str | None) -> list[str]:
-    """Those that a setting may give."""
-    entries = STANDARD if asked is None else asked.split(",") if isinstance(asked, str) else asked
-    return [entry if isinstance(entry, str) else entry[0] for entry in entries]
-
-
-def standard_names(asked: Metrics | None) -> list[str]:
-    """Those of `metric_names` that stand for fedsgd's own metrics."""
-    if asked is None:
-        return list(STANDARD)
-    return [] if isinstance(asked, Mapping) else [entry for entry in asked if isinstance(entry, str)]
-
-
-def choose_metrics(setup: Setup) -> dict[str, CurveMetric]:
-    """By default, all standard metrics that apply. The optimum is solved for only if one needs it."""
-    asked: Metrics | None = setup.recipe.metrics
-    chosen = {}
-    for entry in STANDARD if asked is None else asked.items() if isinstance(asked, Mapping) else asked:
-        if isinstance(entry, str):
-            name, metric = entry, _standard(checks.choice("metrics", entry, STANDARD + ON_REQUEST), setup)
-            if metric is None and asked is not None:
-                lack = (
-                    "there are no held-out rows; see data.test_fraction"
-                    if name.startswith("test_") and not setup.problem.test_risk
-                    else "the model is no classifier"
-                )
-                reason = setup.optimum().reason if name in ("risk", "msd", "excess_risk", "regret") else lack
-                raise SettingError(f"metrics: this problem has no {name}, because {reason}")
-        else:
-            name, metric = entry
-            if not isinstance(metric, CurveMetric) or name in ("step", "samples", "scalars"):
-                raise SettingError(
-                    f"metrics: {name!r} must be a CurveMetric, not named step, samples or scalars"
-                )
-        if metric is not None:
-            chosen[name] = metric
-    return chosen
 
 
 def _collection(metrics: dict[str, CurveMetric]) -> MetricCollection:

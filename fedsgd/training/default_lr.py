@@ -59,4 +59,5 @@ def default_lr(example: Optimizer, recipe: Recipe, problem: Problem) -> tuple[fl
     lr = None if decays else recipe.cooperation.safe_lr(problem)
     if lr is None or recipe.sampler.variance:  # A cooperation's own rule takes no account of noise.
         lr = min(lr or math.inf, _safe_lr(recipe, problem, example.constraint(), decays))
+    lr /= 1 + lr * recipe.cooperation.curvature * recipe.sampler.amplification
     return float(f"{lr:.3g}"), "the problem's curvature and gradients"

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from fedsgd.data import AgentData
-from fedsgd.parts import HOMES, SUPPLIED, UNRECORDED, parameters
+from fedsgd.parts import FACTORIES, HOMES, LINKS, NESTED, SUPPLIED, UNRECORDED, kind_of, parameters
 from fedsgd.samplers import Sampler
 from fedsgd.settings import RunSettings
 from fedsgd.training.simulation import Simulation
@@ -76,6 +76,8 @@ def _part(key: str, kind: str, cls: Any, values: dict[str, Any]) -> dict[str, An
     for name, value in values.items():
         if isinstance(value, Sampler):
             settings |= _instance(f"{key}.{name}", kind, value)
+        elif NESTED.get(name) in FACTORIES and value is not None:
+            settings |= _factory(f"{key}.{name}", value)
         elif name not in SUPPLIED.get(kind, ()):
             # Data stays out of the folder, however small.
             is_data = name.endswith(("features", "targets", "agent_ids")) and np.ndim(value) > 0
@@ -102,7 +104,7 @@ def _factory(key: str, factory: Any) -> dict[str, Any]:
     if not inspect.isclass(cls) or (isinstance(factory, partial) and factory.args):
         return {key: UNRECORDED}
     defaults = {name: x.default for name, x in parameters(cls).items() if x.default is not x.empty}
-    return _part(key, key, cls, defaults | keywords)
+    return _part(key, kind_of(key), cls, defaults | keywords)
 
 
 def describe(simulation: Simulation, data: AgentData) -> dict[str, Any]:
@@ -121,6 +123,7 @@ def describe(simulation: Simulation, data: AgentData) -> dict[str, Any]:
         described = _part("optimizer", "optimizer", type(optimizer), arguments)
         settings |= described if is_plain and is_whole and not optimizer.state else {"optimizer": UNRECORDED}
     settings |= _factory("scheduler", recipe.scheduler) if recipe.scheduler else {}
-    settings |= _instance("cooperation", "cooperation", recipe.cooperation)
+    for kind in ("cooperation", *LINKS):
+        settings |= _instance(kind, kind, part) if (part := getattr(recipe, kind)) else {}
     settings |= {"loss": UNRECORDED} if recipe.loss else {}
     return settings | {entry.name: plain(getattr(recipe, entry.name)) for entry in fields(RunSettings)}

@@ -21,6 +21,7 @@ _OURS = (
     "curves.pdf",
     "curves.svg",
     "theory.csv",
+    "agents.csv",
     "visits.png",
     "model.pt",
     "summary.json",
@@ -65,6 +66,8 @@ class RunFolder:
 
     def write_outcome(self, result: Result) -> None:
         torch.save(dict(result.model.state_dict()), self.path / "model.pt")
+        if len(result.agents) > 1:
+            result.agents.to_csv(self.path / "agents.csv", index=False)
         self._write_summary(result.summary)
 
     def write_study(self, curves: pd.DataFrame, summary: dict[str, Any]) -> None:

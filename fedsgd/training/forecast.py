@@ -44,7 +44,9 @@ class Forecast:
         self.summary: dict[str, Any] = {}
         self._reasons: dict[str, str] = {}
         self._remarks: list[str] = []
-        if metrics and type(setup.rule.example) in COVERED:
+        if metrics and (reason := setup.beyond_theory):
+            self._reasons["theory"] = reason
+        elif metrics and type(setup.rule.example) in COVERED:
             with self._noting("theory"):
                 if "excess_risk" not in metrics:
                     raise NoTheory("its bounds are on excess_risk, which is not measured")

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from fedsgd.errors import SettingError
 from fedsgd.parts import HOMES, parameters
+from fedsgd.training.costs import COSTS
 
 Settings = dict[str, Any]
 
 MAX_CELLS = 1000
 # Columns of a study's tables.
-_TAKEN = ("cell", "status", "step", "samples", "scalars", "lr", "spectral_gap")
+_TAKEN = ("cell", "status", "step", *COSTS, "lr", "spectral_gap", "epsilon")
 
 
 class Point(NamedTuple):

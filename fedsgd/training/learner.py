@@ -1,7 +1,8 @@
 """The model, the data, the sampler and the optimizer, as a cooperation sees them."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,10 +10,11 @@ from torch import Tensor
 from fedsgd.data import Dependent, Rows
 from fedsgd.data.dependent import Cursor
 from fedsgd.engines import Draw, Table, branching, each, loop, when
-from fedsgd.engines.primitives import machine
+from fedsgd.engines.primitives import Memory, machine
 from fedsgd.engines.replicas import Replicas
 from fedsgd.engines.watch import Unwatched
 from fedsgd.errors import SettingError
+from fedsgd.objective import join, split
 from fedsgd.optim import Constraint
 from fedsgd.parts import called_with
 from fedsgd.samplers import Feed, Gradient, Sampler
@@ -21,6 +23,17 @@ from fedsgd.theory.problem import Problem
 from fedsgd.training.optimizers import Factory, Settings, Stepper
 
 _LARGEST_CHUNK = 1024
+
+# What is worked out on a batch's features and targets, such as the loss's gradient.
+Derivative = Callable[[Tensor, Tensor], Tensor]
+
+
+class Fault(NamedTuple):
+    """The first step at which agents gave NaN or infinity, how many did, and which if it was one."""
+
+    step: Any
+    agents: Any
+    agent: Any
 
 
 class StreamLearner(Unwatched):
@@ -35,6 +48,7 @@ class StreamLearner(Unwatched):
         chosen: dict[str, Any],
         constraint: Constraint | None,
         slots: int,
+        server: Factory | None,
     ) -> None:
         self.model, self.source, self.sampler, self.constraint = (
             problem.model,
@@ -45,7 +59,10 @@ class StreamLearner(Unwatched):
         self.optimizers = Replicas(
             "optimizer", slots, partial(Stepper, optimizer, self.model.shapes, self.model.attributes, chosen)
         )
-        self._streams = Table("sampler", self.source.agents)
+        self.server = server and Replicas(
+            "server", 1, partial(Stepper, server, self.model.shapes, self.model.attributes, {})
+        )
+        self._streams, self._fault = Table("sampler", self.source.agents), Table("fault", 1)
         self._cursor = Cursor(self.source) if isinstance(self.source, Dependent) else None
         self.step = torch.tensor(0)
         self.settings: Settings = ()
@@ -62,30 +79,57 @@ class StreamLearner(Unwatched):
             self._streams.write(agent, {"count": 0, "state": state})
 
         each(self.source.agents, begin)
+        self._fault.write(0, Fault(*torch.zeros(3, dtype=torch.int64)))
 
-    def gradient(self, w: Tensor, agent: Tensor | int) -> Gradient:
+    def gradient(self, w: Tensor, agent: Tensor | int, penalty: Tensor | None = None) -> Gradient:
+        if self.model.l2:
+            penalty = self.model.l2 * w if penalty is None else penalty + self.model.l2 * w
+        return self._estimate(partial(self.model.loss_gradient, w), penalty, w, agent)
+
+    def curvature(self, w: Tensor, agent: Tensor | int, direction: Tensor) -> Gradient:
+        def product(features: Tensor, targets: Tensor) -> Tensor:
+            model = self.model
+            parameters = [piece.detach().requires_grad_() for piece in split(w, model.shapes)]
+            with torch.enable_grad():
+                loss = model.holding(parameters, lambda: model.loss(model.module(features), targets))
+                slopes = torch.autograd.grad(loss, parameters, create_graph=True, materialize_grads=True)
+                along = join(slopes) @ direction
+            if not along.requires_grad:
+                return torch.zeros_like(w)
+            return join(torch.autograd.grad(along, parameters, materialize_grads=True))
+
+        return self._estimate(product, self.model.l2 * direction if self.model.l2 else None, w, agent)
+
+    def _estimate(
+        self, derivative: Derivative, penalty: Tensor | None, w: Tensor, agent: Tensor | int
+    ) -> Gradient:
         agent = torch.as_tensor(agent) if self.source.agents > 1 else torch.tensor(0)
-        stream = self._streams.read(agent)
+
+        def on_rows(indices: Tensor | None, draw: Draw) -> Tensor:
+            value = self._on_rows(derivative, w, agent, indices, draw)
+            return value if penalty is None else value + penalty
+
+        stream, rows = self._streams.read(agent), self.source.rows(agent)
         skip = partial(self._skip, w, agent) if self._cursor else None
-        feed = Feed(self.source.rows(agent), partial(self._gradient_on, w, agent), torch.zeros_like(w), skip)
+        feed = Feed(rows, on_rows, torch.zeros_like(w), skip, 0.0 if penalty is None else penalty)
         state, gradient = self.sampler.estimate(stream["state"], feed, later_draw(agent, stream["count"]))
         self._streams.write(agent, {"count": stream["count"] + 1, "state": state})
         return gradient
 
-    def _gradient_on(self, w: Tensor, agent: Tensor, indices: Tensor | None, draw: Draw) -> Tensor:
+    def _on_rows(
+        self, derivative: Derivative, w: Tensor, agent: Tensor, indices: Tensor | None, draw: Draw
+    ) -> Tensor:
+        def over_batch(indices: Tensor) -> Tensor:
+            batch = self._batch(w, agent, indices, draw)
+            return branching(lambda _: derivative(*batch), torch.zeros_like(w))
+
+        rows, name = self.source.rows(agent), type(self.sampler).__name__
         if indices is None:
-            gradient = self._over_all_rows(w, agent, draw)
-        elif not isinstance(indices, Tensor) or indices.dim() > 1 or indices.dtype != torch.int64:
-            raise SettingError(
-                f"{type(self.sampler).__name__}.advance must give its row numbers as an int64 vector"
-            )
-        else:
-            message = f"{type(self.sampler).__name__} gave a row number outside 0 … rows − 1 of its agent"
-            indices = machine().require(
-                indices, (indices >= 0) & (indices < self.source.rows(agent)), message
-            )
-            gradient = self._over_batch(w, agent, indices.reshape(-1), draw)
-        return gradient + self.model.l2 * w if self.model.l2 else gradient
+            return self._over_all_rows(over_batch, rows, torch.zeros_like(w))
+        if not isinstance(indices, Tensor) or indices.dim() > 1 or indices.dtype != torch.int64:
+            raise SettingError(f"{name}.advance must give its row numbers as an int64 vector")
+        message = f"{name} gave a row number outside 0 … rows − 1 of its agent"
+        return over_batch(machine().require(indices, (indices >= 0) & (indices < rows), message).reshape(-1))
 
     def _batch(self, w: Tensor, agent: Tensor, indices: Tensor, draw: Draw) -> tuple[Tensor, Tensor]:
         if self._cursor:
@@ -95,19 +139,13 @@ class StreamLearner(Unwatched):
     def _skip(self, w: Tensor, agent: Tensor, indices: Tensor) -> None:
         self._batch(w, agent, indices, Draw(0))
 
-    def _over_batch(self, w: Tensor, agent: Tensor, indices: Tensor, draw: Draw) -> Tensor:
-        batch = self._batch(w, agent, indices, draw)
-        return branching(lambda _: self.model.loss_gradient(w, *batch), torch.zeros_like(w))
-
-    def _over_all_rows(self, w: Tensor, agent: Tensor, draw: Draw) -> Tensor:
-        rows, chunk = self.source.rows(agent), self._chunk
-
+    def _over_all_rows(self, over_batch: Callable[[Tensor], Tensor], rows: Tensor, zero: Tensor) -> Tensor:
         def add(size: int, first: Tensor | int, place: Tensor, total: Tensor) -> Tensor:
-            return total + size * self._over_batch(w, agent, first + place * size + torch.arange(size), draw)
+            return total + size * over_batch(first + place * size + torch.arange(size))
 
-        total = loop(rows // chunk, partial(add, chunk, 0), torch.zeros_like(w))
+        total = loop(rows // self._chunk, partial(add, self._chunk, 0), zero)
         if not self._chunks_fit:
-            total = loop(rows % chunk, partial(add, 1, rows - rows % chunk), total)
+            total = loop(rows % self._chunk, partial(add, 1, rows - rows % self._chunk), total)
         return total / rows
 
     def apply(self, w: Tensor, gradient: Gradient, slot: Tensor | int = 0) -> Tensor:
@@ -115,6 +153,37 @@ class StreamLearner(Unwatched):
             return stepper(x, gradient.value, self.step, self.settings)
 
         return when(gradient.arrived, partial(self.optimizers.use, slot, update), w)
+
+    def server_step(self, w: Tensor, gradient: Tensor) -> Tensor:
+        assert self.server
+        return self.server.use(0, lambda stepper, x: stepper(x, gradient, self.step, ()), w)
+
+    def inspect(self, rows: Tensor, agents: Tensor) -> None:
+        def find(_: None) -> None:
+            has_failed = ~rows.isfinite().all(-1)
+            self.blame(has_failed.sum(), (has_failed * agents).sum())
+
+        if self.source.agents > 1:
+            when(~rows.sum().isfinite(), find, None)
+
+    def blame(self, count: Tensor, agent: Tensor) -> None:
+        def note(_: None) -> None:
+            when(
+                self._fault.read(0).agents == 0,
+                lambda _: self._fault.write(0, Fault(self.step, count, agent)),
+                None,
+            )
+
+        when(count > 0, note, None)
+
+    def faults(self, memory: Memory) -> dict[int, Fault]:
+        """By the number of the run."""
+        fields = torch.cat(self._fault.contents(memory), 1)
+        return {run: Fault(*fields[run].tolist()) for run in fields[:, 1].nonzero()[:, 0].tolist()}
+
+    def estimates(self, memory: Memory) -> Tensor:
+        """How many gradients each agent has worked out, as (runs, agents)."""
+        return self._streams.contents(memory)["count"]
 
     def reset(self, slot: Tensor | int) -> None:
         self.optimizers.reset(slot)

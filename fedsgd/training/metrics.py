@@ -1,6 +1,7 @@
 """What is measured at each logged point, as torchmetrics classes."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -30,9 +31,12 @@ class CurveMetric(Metric):
         """One value for each row of `weights`."""
         raise NotImplementedError(f"{type(self).__name__} must define measure(weights)")
 
+    def measure_together(self, weights: Tensor) -> Tensor:
+        """One value for each matrix of weights (n, models, size). Override it to compare agents."""
+        return self.measure(weights.flatten(0, 1)).double().reshape(weights.shape[:-1]).mean(-1)
+
     def update(self, weights: Tensor) -> None:
-        values = self.measure(weights.reshape(-1, weights.shape[-1]))
-        self.values.append(values.double().reshape(weights.shape[:-1]).mean(-1))
+        self.values.append(self.measure_together(weights.flatten(0, 1)).double().reshape(weights.shape[:2]))
 
     def compute(self) -> Tensor:
         values = dim_zero_cat(self.values)
@@ -51,6 +55,15 @@ class MSD(CurveMetric):
 
     def measure(self, weights: Tensor) -> Tensor:
         return (weights - self.target).square().sum(-1)
+
+
+class Disagreement(CurveMetric):
+    """The mean squared distance of the agents' models from their mean."""
+
+    higher_is_better = False
+
+    def measure_together(self, weights: Tensor) -> Tensor:
+        return weights.double().var(1, correction=0).sum(-1)
 
 
 class MeanLoss(CurveMetric):
@@ -85,6 +98,10 @@ class ExcessRisk(MeanRisk):
         return torch.stack([mean - self.least, error])
 
 
+def share_right(risk: Risk, predict: Callable[[Tensor], Tensor], w: Tensor) -> Tensor:
+    return risk.mean((predict(risk.output(w)).reshape(risk.targets.shape) == risk.targets).to(w.dtype))
+
+
 class Accuracy(CurveMetric):
     """The share of the risk's rows, by weight, whose target is `predict(output)`."""
 
@@ -92,13 +109,7 @@ class Accuracy(CurveMetric):
 
     def __init__(self, risk: Risk, predict: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.risk, self.rows, self._predict = risk, risk.rows, predict
+        self.risk, self.rows, self.predict = risk, risk.rows, predict
 
     def measure(self, weights: Tensor) -> Tensor:
-        def share_right(w: Tensor) -> Tensor:
-            targets = self.risk.targets
-            return self.risk.mean(
-                (self._predict(self.risk.output(w)).reshape(targets.shape) == targets).to(w.dtype)
-            )
-
-        return self.risk.for_each(share_right, weights)
+        return self.risk.for_each(partial(share_right, self.risk, self.predict), weights)

@@ -23,9 +23,10 @@ from fedsgd.training.forecast import KINDS, lines_of
 if TYPE_CHECKING:
     from fedsgd.training.result import Result
 
-_LOGARITHMIC = ("excess_risk", "msd")
+_LOGARITHMIC = ("excess_risk", "msd", "disagreement")
 # A metric on held-out rows shares the panel of its twin on the training rows.
 _PANEL_OF = {"test_accuracy": "accuracy", "test_loss": "risk"}
+_PANEL_OF |= {"local_test_accuracy": "accuracy", "worst_test_accuracy": "accuracy", "local_risk": "risk"}
 LABEL_WIDTH = 44
 _DASHES = {
     "exact": (0, (4, 2)),
@@ -131,7 +132,8 @@ def lay_out(
         wrapped = "\n".join(textwrap.fill(line, int(11.5 * width)) for line in heading.split("\n"))
         figure.suptitle(wrapped, fontsize=11, parse_math=False)
     scales = [
-        settings.y if settings.y != "auto" else "log" if name in _LOGARITHMIC else "linear" for name in names
+        settings.y if settings.y != "auto" else "log" if name.endswith(_LOGARITHMIC) else "linear"
+        for name in names
     ]
     return figure, [
         Panel(figure.add_subplot(rows, columns, place), settings, scale)

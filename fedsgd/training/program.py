@@ -73,7 +73,8 @@ class Program:
     def divergence(self, memory: Memory) -> tuple[int, int] | None:
         """The earliest step at which a run diverged, and that run."""
         steps = self._state.contents(memory).diverged_at[:, 0]
-        return min(((int(steps[run]), int(run)) for run in steps.nonzero()), default=None)
+        faults = [(fault.step, run) for run, fault in self.learner.faults(memory).items()]
+        return min([*faults, *((int(steps[run]), int(run)) for run in steps.nonzero())], default=None)
 
     def __call__(self) -> None:
         when(self._block.read(0).bool(), self._begin, None)
@@ -82,6 +83,7 @@ class Program:
     def _begin(self, _: None) -> None:
         self.learner.step, self.learner.settings = torch.tensor(0), ()
         self.learner.start()
+        self.cooperation.link.begin(self.learner.step)
         w = self._start.clone()
         average, regret = (
             w.double() if self.averaged else None,
@@ -101,7 +103,9 @@ class Program:
         self.learner.step = step
         self.learner.settings = self.schedule.settings(step) if self.schedule else ()
         average = None if run.average is None else running_mean(run.average, run.w.double(), step.item())
+        self.cooperation.link.begin(step)
         w, state = self.cooperation.step(run.w, run.cooperation)
+        self.cooperation.link.end(self.cooperation)
         is_fine = (w.square().sum() < self._limit) | (run.diverged_at > 0)
         run = _Run(w, state, average, run.regret, torch.where(is_fine, run.diverged_at, step))
         if self._excess is None or run.regret is None:

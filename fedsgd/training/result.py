@@ -13,12 +13,15 @@ from fedsgd import checks
 from fedsgd.cooperation import TokenWalk
 from fedsgd.data import Rows
 from fedsgd.errors import SettingError
+from fedsgd.links.accounting import worst_epsilon
+from fedsgd.links.privacy import PrivateBatches
 from fedsgd.parts import is_current
 from fedsgd.plot_settings import PlotSettings
 from fedsgd.samplers import Sequential
-from fedsgd.training.costs import costs
+from fedsgd.training.costs import COSTS, costs
 from fedsgd.training.forecast import KINDS, lines_of
 from fedsgd.training.simulation import Simulation
+from fedsgd.training.standard_metrics import agent_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -50,13 +53,35 @@ def _walked(simulation: Simulation) -> _Walked | None:
     return _Walked(visits, walk.links, walk.agent_labels())
 
 
+def _privacy(simulation: Simulation) -> dict[str, Any]:
+    """What the most exposed sample or agent of any run has spent."""
+    privacy, sampler = simulation.recipe.privacy, simulation.setup.sampler
+    if privacy is None or not simulation.step:
+        return {}
+    if isinstance(sampler, PrivateBatches):
+        releases = simulation.learner.estimates(simulation.engine.memory).amax(0)
+        spent = worst_epsilon(
+            privacy.noise, privacy.delta, zip(sampler.rates.tolist(), releases.tolist(), strict=True)
+        )
+    else:
+        spent = simulation.recipe.cooperation.link.spent(simulation.step)
+    unit = "sample" if isinstance(sampler, PrivateBatches) else "agent"
+    return {
+        "privacy": dict(
+            zip(("epsilon", "rate", "releases"), spent, strict=True), delta=privacy.delta, unit=unit
+        )
+    }
+
+
 @dataclass(repr=False)
 class Result:
     """
     Attributes:
         curves: `step`, then each metric's mean over runs and its `_stderr`.
         theory: `step`, then the predictions and bounds that apply, such as `msd_exact` and `msd_bound`.
-        costs: `step`, the `samples` that a run has used by then, and the `scalars` that its agents have sent.
+        costs: `step`, the `samples` that a run has used by then, and the `scalars`, `messages` and
+            `bits` that its agents have sent.
+        agents: A row for each agent, with its weight, its rows and its own final metrics.
         model: The first run's output: the server's model, the averaged iterate, or the agents' mean.
         weights: Every final output as (runs, models, size), the parameters flattened in their order.
         optimum: The reference optimum as such a vector, if there is one and a metric needed it.
@@ -68,6 +93,7 @@ class Result:
     curves: pd.DataFrame
     theory: pd.DataFrame
     costs: pd.DataFrame
+    agents: pd.DataFrame
     model: nn.Module
     weights: Tensor
     optimum: Tensor | None
@@ -105,7 +131,7 @@ class Result:
             "device": simulation.engine.device,
             "steps": simulation.step,
             "runs": recipe.runs,
-            "updates": simulation.step * recipe.runs * recipe.cooperation.updates,
+            "updates": round(simulation.step * recipe.runs * recipe.cooperation.updates),
             "seconds": dict(simulation.seconds),
             "final": final,
             **({"optimum": {"risk": optimum.risk, **best}} if optimum and optimum.risk is not None else {}),
@@ -116,8 +142,9 @@ class Result:
                 else {}
             ),
             **({"theory": forecast.summary} if forecast.summary else {}),
-            "costs": spent.iloc[-1][["samples", "scalars"]].to_dict(),
+            "costs": spent.iloc[-1][list(COSTS)].to_dict(),
             **recipe.cooperation.summary(),
+            **_privacy(simulation),
             "notes": notes,
         }
         parts = problem.model.module, recipe.sampler, simulation.rule.example, recipe.cooperation
@@ -127,6 +154,7 @@ class Result:
             curves.frame(),
             forecast.lines.loc[: simulation.step].reset_index(),
             spent.iloc[:-1],
+            agent_table(setup, curves.metrics if simulation.is_done else {}, simulation.weights),
             problem.model.module,
             simulation.weights,
             optimum.weights if optimum else None,
@@ -202,7 +230,11 @@ class Result:
                 if name == "risk" and "optimum" in summary
                 else ""
             )
-            lines.append(f"  {name:<14}{value:.6g}{error}{least}{self._theory_of(name)}")
+            lines.append(f"  {name:<13} {value:.6g}{error}{least}{self._theory_of(name)}")
+        if spent := summary.get("privacy"):
+            lines.append(
+                "  privacy       ε = {epsilon:.4g} at δ = {delta:g}, for each {unit}".format(**spent)
+            )
         whose = "first run" if summary["runs"] > 1 else "output"
         for name, entries in ((whose, summary), ("optimum", summary.get("optimum", {}))):
             if ranking := entries.get("ranking_names", entries.get("ranking")):

@@ -10,7 +10,7 @@ from fedsgd.theory.problem import Problem
 from fedsgd.theory.scheme import NoTheory
 from fedsgd.training import streams
 from fedsgd.training.default_lr import default_lr
-from fedsgd.training.optimizers import as_factory, example_optimizer, fill_in
+from fedsgd.training.optimizers import Factory, as_factory, example_optimizer, fill_in
 from fedsgd.training.recipe import Recipe
 
 
@@ -25,6 +25,19 @@ def _mixing_time(recipe: Recipe, problem: Problem) -> float:
     return time
 
 
+def _server(cooperation: Cooperation, problem: Problem, given_model: Any) -> Factory | None:
+    if (rule := cooperation.server_rule()) is None:
+        return None
+    example = example_optimizer(factory := as_factory(rule, given_model), problem.model, given_model)
+    if isinstance(example, Optimizer) and (
+        example.defaults["lr"] is None
+        or isinstance(example, Averaging | MirrorDescent)
+        or example.constraint()
+    ):
+        raise SettingError("cooperation.server_optimizer needs an lr, and can neither average nor project")
+    return factory
+
+
 class UpdateRule:
     """The optimizer's `factory`, an `example` of it, its `constraint`, and what was `chosen` for it."""
 
@@ -32,6 +45,7 @@ class UpdateRule:
         model, cooperation = problem.model, recipe.cooperation
         self.factory = as_factory(recipe.optimizer, recipe.model)
         self.example = example = example_optimizer(self.factory, model, recipe.model)
+        self.server = _server(cooperation, problem, recipe.model)
         self.is_ours = isinstance(example, Optimizer)
         self.averaged = isinstance(example, Averaging) and bool(
             example.defaults["average"] and cooperation.updates

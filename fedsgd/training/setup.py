@@ -1,15 +1,20 @@
 """The parts of a training, fitted to each other. Training and analysis both start from this."""
 
-from functools import cache
+from functools import cache, partial
 
 import torch
 
-from fedsgd.data import AgentData
+from fedsgd.data import AgentData, Rows
+from fedsgd.links import Link, PerSample
+from fedsgd.links.privacy import PrivateBatches
+from fedsgd.parts import LINKS
 from fedsgd.theory.outlook import WORK, Outlook
 from fedsgd.theory.problem import Problem
+from fedsgd.theory.scheme import NoTheory
 from fedsgd.training import assumptions
 from fedsgd.training.recipe import Recipe
 from fedsgd.training.rule import UpdateRule
+from fedsgd.training.usage import usage_of
 
 
 class Problems:
@@ -41,13 +46,31 @@ class Setup:
     def __init__(self, recipe: Recipe, data: AgentData, problems: Problems | None = None) -> None:
         recipe.fit_to(data)
         self.recipe, self.problem = recipe, (problems or Problems()).of(recipe, data)
-        recipe.cooperation.prepare(self.problem.weights.to(self.problem.dtype))
-        recipe.cooperation.examine(self.problem)
+        problem, cooperation = self.problem, recipe.cooperation
+        #: The sampler that the step calls.
+        self.sampler = recipe.sampler
+        if isinstance(recipe.privacy, PerSample):
+            sizes = problem.source.sizes if isinstance(problem.source, Rows) else None
+            self.sampler = PrivateBatches(recipe.privacy, recipe.sampler, sizes)
+        cooperation.prepare(problem.weights.to(problem.dtype))
+        cooperation.plan_work(partial(usage_of, problem, self.sampler, counted=True))
+        cooperation.examine(problem)
+        cooperation.connect(
+            Link(cooperation.agents, problem.model.size, **{name: getattr(recipe, name) for name in LINKS})
+        )
         self.rule = UpdateRule(recipe, self.problem)
         self.optimum = cache(lambda: self.problem.optimum(self.rule.constraint))
 
+    @property
+    def beyond_theory(self) -> str | None:
+        """Why none of the theory applies, if a link is the reason."""
+        used = self.recipe.cooperation.link.effects | ({"privacy"} if self.recipe.privacy else set())
+        return f"it does not cover {min(used)}" if used else None
+
     def outlook(self, work: float = WORK) -> Outlook:
         """The theory of plain gradient descent with this sampler and cooperation. May raise `NoTheory`."""
+        if reason := self.beyond_theory:
+            raise NoTheory(reason)
         problem = self.problem
         scheme = (
             assumptions.sampling(self.recipe.sampler, problem),

@@ -12,7 +12,7 @@ from fedsgd.data import AgentData
 from fedsgd.engines.base import EagerEngine
 from fedsgd.errors import DivergenceError, SettingError
 from fedsgd.optim import Simplex
-from fedsgd.training.curves import Curves, choose_metrics, standard_names
+from fedsgd.training.curves import Curves
 from fedsgd.training.engine_choice import choose_engine
 from fedsgd.training.forecast import PREDICTED, Forecast
 from fedsgd.training.learner import StreamLearner
@@ -21,6 +21,7 @@ from fedsgd.training.recipe import Recipe
 from fedsgd.training.regret import SAMPLED_ROWS
 from fedsgd.training.schedule import TABLE_STEPS, Schedule
 from fedsgd.training.setup import Problems, Setup
+from fedsgd.training.standard_metrics import choose_metrics, standard_names
 
 _BLOCK_SECONDS = 0.5
 _EAGER_BLOCK_UPDATES = 300
@@ -35,7 +36,7 @@ class Simulation:
         self.recipe, cooperation = recipe, recipe.cooperation
         self.problem, self.rule = problem, rule = setup.problem, setup.rule
         self.notes = problem.notes
-        self.updates = recipe.steps * recipe.runs * cooperation.updates
+        self.updates = round(recipe.steps * recipe.runs * cooperation.updates)
         self._models = cooperation.agents if cooperation.stacked else 1
         snapshot_bytes = recipe.runs * self._models * problem.model.size * problem.dtype.itemsize
         checks.fits_in_memory(
@@ -52,11 +53,12 @@ class Simulation:
         self.notes += self.forecast.notes
         self.learner = cooperation.learner = StreamLearner(
             problem,
-            recipe.sampler,
+            setup.sampler,
             rule.factory,
             chosen=rule.chosen,
             constraint=rule.constraint,
             slots=cooperation.slots,
+            server=rule.server,
         )
         self.program = Program(
             self.learner,
@@ -127,6 +129,8 @@ class Simulation:
             "sampler": recipe.sampler,
             "optimizer": self.rule.factory,
             "cooperation": recipe.cooperation,
+            "privacy": recipe.privacy,
+            "server_optimizer": self.rule.server,
         }
 
     @property
@@ -168,12 +172,22 @@ class Simulation:
 
     def _diverged(self, step: int, run: int) -> DivergenceError:
         place = f"step {step:,}" + (f" of run {run}" if self.recipe.runs > 1 else "")
-        return DivergenceError(
-            f"Training diverged at {place}: the weights became huge or NaN. "
-            f"Try {self.rule.advice_on_divergence()}. Features of unlike sizes also call for standardising.",
-            step,
-            run,
+        fault, agent = self.learner.faults(self.engine.memory).get(run), None
+        advice = (
+            f"Try {self.rule.advice_on_divergence()}. Features of unlike sizes also call for standardising."
         )
+        if fault is None or fault.step > step:
+            cause = "the weights became huge or NaN."
+        elif fault.agents > 1:
+            cause = f"{fault.agents:,} agents gave NaN or infinity."
+        else:
+            agent, cause = (
+                fault.agent,
+                f"agent {fault.agent} gave NaN or infinity. Check its data against the loss.",
+            )
+        if "attack" in self.recipe.cooperation.link.effects and not self.recipe.fusion:
+            advice = "The attack may be the cause, which a fusion such as Median withstands."
+        return DivergenceError(f"Training diverged at {place}: {cause} {advice}", step, run, agent)
 
     def output(self) -> Tensor:
         """The first run's model, or the mean of its agents' models."""

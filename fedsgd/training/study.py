@@ -17,13 +17,13 @@ from fedsgd.errors import DivergenceError, SettingError
 from fedsgd.parts import UNRECORDED
 from fedsgd.plot_settings import PlotSettings
 from fedsgd.training.costs import COSTS
-from fedsgd.training.curves import metric_names
 from fedsgd.training.experiment import Experiment
 from fedsgd.training.folder import RunFolder
 from fedsgd.training.forecast import PREDICTED, lines_of
 from fedsgd.training.result import FORMAT, Result
 from fedsgd.training.run import Training
 from fedsgd.training.setup import Problems
+from fedsgd.training.standard_metrics import metric_names
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -74,7 +74,8 @@ class Study:
     def abscissas(self) -> list[str]:
         """What its figure can be drawn against."""
         on_graphs = any(isinstance(cell.arguments.get("cooperation"), OnGraph) for cell in self.cells)
-        return ["step", *COSTS, *self.numeric_keys, *["spectral_gap"] * on_graphs]
+        is_private = any(cell.arguments.get("privacy") for cell in self.cells)
+        return ["step", *COSTS, *self.numeric_keys, *["spectral_gap"] * on_graphs, *["epsilon"] * is_private]
 
     @property
     def results(self) -> dict[str, Result]:
@@ -120,7 +121,7 @@ class Study:
             last = (
                 cell.result.table().tail(1) if cell.result and cell.status == "finished" else pd.DataFrame()
             )
-            rows.append(self._headed(cell, last).assign(lr=cell.result and cell.result.lr, **_gap(cell)))
+            rows.append(self._headed(cell, last).assign(lr=cell.result and cell.result.lr, **_derived(cell)))
         return _stacked(rows)
 
     @property
@@ -148,14 +149,17 @@ class Study:
             column for kind, column in lines_of("msd", final.columns).items() if "bound" not in kind
         ]
         rates = ["lr"] * ("optimizer.lr" not in self.keys)
-        columns = [*self.keys, "status", *rates, *shown, "msd_stderr", *predictions]
+        columns = [*self.keys, "status", *rates, "epsilon", *shown, "msd_stderr", *predictions]
         table = final[[column for column in columns if column in final]]
         return table.fillna(float("nan")).to_string(index=False, na_rep="", float_format="{:.4g}".format)
 
 
-def _gap(cell: Cell) -> dict[str, float]:
-    value = cell.result.summary.get("graph", {}).get("second_singular_value") if cell.result else None
-    return {} if value is None else {"spectral_gap": 1 - value}
+def _derived(cell: Cell) -> dict[str, float]:
+    """Numbers that follow from the settings, and that final values can be drawn against."""
+    summary = cell.result.summary if cell.result else {}
+    second = summary.get("graph", {}).get("second_singular_value")
+    gap = {} if second is None else {"spectral_gap": 1 - second}
+    return gap | ({"epsilon": summary["privacy"]["epsilon"]} if "privacy" in summary else {})
 
 
 def _stacked(tables: list[pd.DataFrame]) -> pd.DataFrame:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedsgd import samplers
+from fedsgd import links, samplers
 from fedsgd.data import AgentData
 from fedsgd.errors import SettingError
-from fedsgd.parts import FACTORIES, HOMES, UNRECORDED, parameters
+from fedsgd.parts import FACTORIES, HOMES, UNRECORDED, kind_of, parameters
 from fedsgd.theory.problem import Model
 from fedsgd.training.describe import arguments_of, is_rebuilt, plain
 from fedsgd.training.grid import Settings, expand
@@ -46,9 +46,9 @@ def _label(value: Any) -> Any:
 
 
 def _changed(key: str, part: Any, changes: Settings) -> Any:
-    """The part with other arguments. A name with a dot reaches into a sampler's source."""
+    """The part with other arguments. A name with a dot reaches into a part's own part."""
     cls, is_factory = _class_of(key, part), isinstance(part, partial | type)
-    if not changes and not (is_factory and key not in FACTORIES):
+    if not changes and not (is_factory and kind_of(key) not in FACTORIES):
         return part
     arguments = dict(getattr(part, "keywords", {})) if is_factory or cls is None else arguments_of(part)
     if cls is None or not (is_factory or is_rebuilt(part, arguments)):
@@ -65,7 +65,7 @@ def _changed(key: str, part: Any, changes: Settings) -> Any:
         if inner := _below(name, changes):
             arguments[name] = _changed(f"{key}.{name}", arguments[name], inner)
     made = partial(cls, *getattr(part, "args", ()), **arguments)
-    return made if is_factory and key in FACTORIES else made()
+    return made if is_factory and kind_of(key) in FACTORIES else made()
 
 
 def _below(key: str, settings: Settings) -> Settings:
@@ -117,6 +117,8 @@ def sweep(
             part, changes = point.settings[kind], _below(kind, point.settings)
             if kind == "sampler" and part is None and changes:
                 part = getattr(samplers, arguments["data"].default_sampler)
+            if kind == "channel" and part is None and changes:
+                part = links.Channel
             # Cells with the same model and data must share the objects, to share the work on them.
             key = kind, id(part), *((name, id(value)) for name, value in changes.items())
             if key not in made:

@@ -1,0 +1,108 @@
+"""Federated methods that change what an agent does in its round."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsgd import checks
+from fedsgd.cooperation.base import Usage
+from fedsgd.cooperation.federated import Federated
+from fedsgd.engines import Table, each, loop
+from fedsgd.errors import SettingError
+from fedsgd.samplers import Gradient
+
+
+class FedSGD(Federated):
+    """One local step a round. With all agents, it is centralised SGD (McMahan et al., 2017)."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if self.local_steps != 1 or self.local_epochs:
+            raise SettingError("FedSGD takes one local step a round; FedAvg takes more")
+
+
+class FedProx(Federated):
+    """Agents step along ĝ_k(x) + proximal·(x − w), which holds them near the server's w (Li et al., 2020).
+
+    Args:
+        proximal: The pull's strength. At 0 the method is FedAvg.
+    """
+
+    def __init__(self, proximal: float = 0.1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.proximal = checks.non_negative("cooperation.proximal", proximal)
+
+    def prepare(self, weights: Tensor) -> None:
+        super().prepare(weights)
+        self.curvature = self.proximal
+
+    def direction(self, x: Tensor, w: Tensor, agent: Tensor) -> Gradient:
+        return self.learner.gradient(x, agent, penalty=self.proximal * (x - w))
+
+
+class FedNova(Federated):
+    """Agent k sends Δ_k·τ/E_k, with E_k its local steps and τ = Σ p_k·E_k (Wang et al., 2020).
+
+    So agents that work longer have no more say, and the limit tends to the optimum as lr falls.
+    """
+
+    suits_unequal_work = True
+
+    def plan_work(self, usage: Callable[[], Usage]) -> None:
+        super().plan_work(usage)
+        efforts = self.efforts.to(self.weights)
+        self.factors = self.weights @ efforts / efforts
+        self.amplification *= (self.weights @ self.factors).item()
+
+    def work(self, w: Tensor, state: Any, agent: Tensor, slot: Tensor) -> Tensor:
+        return self.factors[agent] * super().work(w, state, agent, slot)
+
+
+class SCAFFOLD(Federated):
+    """FedAvg without the drift of local steps (Karimireddy et al., 2020), for twice the traffic.
+
+    Agent k steps along ĝ_k − v_k + v. Then v_k becomes the mean of its ĝ_k over the round, which
+    for plain gradient steps equals v_k − v − Δ_k/(lr·local_steps). The server keeps v = Σ p_k·v_k.
+    A missing sample counts as a zero gradient.
+    """
+
+    suits_constraints = False
+    suits_unequal_work = True
+    # The server's v must stay the exact sum of the agents' v_k.
+    link_effects = frozenset({"channel.drop"})
+
+    def prepare(self, weights: Tensor) -> None:
+        super().prepare(weights)
+        self._controls = Table("control variates", self.agents)
+
+    def start(self, w: Tensor) -> Tensor:
+        super().start(w)
+        each(self.agents, lambda k: self._controls.write(k, torch.zeros_like(w)))
+        return torch.zeros_like(w)
+
+    def work(self, w: Tensor, state: Tensor, agent: Tensor, slot: Tensor) -> tuple[Tensor, Tensor]:
+        control = self._controls.read(agent)
+        correction = state - control
+
+        def local_step(_: Tensor, carry: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+            x, total = carry
+            gradient = self.direction(x, w, agent).value
+            return self.learner.apply(x, Gradient(gradient + correction), slot), total + gradient
+
+        x, total = loop(self.effort(agent), local_step, (w, torch.zeros_like(w)))
+        renewed = total / self.effort(agent)
+        self._controls.write(agent, renewed)
+        return x - w, renewed - control
+
+    def idle(self, w: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.zeros_like(w), torch.zeros_like(w)
+
+    def step(self, w: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        cohort, (changes, control_changes) = self.gather(w, state)
+        return self.move(w, cohort, changes), state + self.weights[cohort.agents] @ control_changes
+
+    def scalars_sent(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
+        return 2 * super().scalars_sent(steps, usage)

@@ -1,0 +1,60 @@
+"""Meta-learning: a start from which one gradient step suits each agent."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsgd import checks
+from fedsgd.cooperation.base import Cooperation, Usage
+from fedsgd.cooperation.federated import Federated
+from fedsgd.samplers import Gradient
+from fedsgd.theory.problem import Problem
+
+
+class MetaLearning(Cooperation):
+    """Aims at Σ p_k·F_k, where F_k(w) = J_k(w − inner_lr·∇J_k(w)). It goes before another cooperation.
+
+    Args:
+        inner_lr: The step by which an agent adapts the model to its own data.
+        first_order: Leave out the Hessian, which saves a third of the batches but has another limit.
+    """
+
+    is_personal = True
+
+    def __init__(self, inner_lr: float = 0.1, first_order: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.inner_lr = checks.non_negative("cooperation.inner_lr", inner_lr)
+        self.first_order = checks.switch("cooperation.first_order", first_order)
+
+    def examine(self, problem: Problem) -> None:
+        super().examine(problem)
+        problem.notes.append(
+            f"{type(self).__name__} aims at the local_risk, that of each agent after its own step. "
+            "The risk and the msd are those of the model before it, and need not reach their least."
+        )
+
+    def meta_gradient(self, w: Tensor, agent: Tensor) -> Gradient:
+        """(I − inner_lr·∇²J_k(w))·∇J_k(w − inner_lr·∇J_k(w)), with each factor on a batch of its own."""
+        learner = self.learner
+        outer = learner.gradient(w - self.inner_lr * learner.gradient(w, agent).value, agent)
+        if self.first_order:
+            return outer
+        return outer._replace(
+            value=outer.value - self.inner_lr * learner.curvature(w, agent, outer.value).value
+        )
+
+    def adapted(self, w: Tensor, risk: Callable[[Tensor], Tensor]) -> Tensor:
+        return w - self.inner_lr * torch.func.grad(risk)(w)
+
+    def samples_used(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
+        return (2 if self.first_order else 3) * super().samples_used(steps, usage)
+
+
+class PerFedAvg(MetaLearning, Federated):
+    """FedAvg on the agents' risks after one step of their own (Fallah, Mokhtari and Ozdaglar, 2020)."""
+
+    def direction(self, x: Tensor, w: Tensor, agent: Tensor) -> Gradient:
+        return self.meta_gradient(x, agent)

@@ -1,0 +1,16 @@
+"""Messages that are lost, or that arrive with noise."""
+
+from fedsgd import checks
+
+
+class Channel:
+    """Each message is lost, or else gets Gaussian noise, independently of all others.
+
+    Args:
+        drop: The chance that a message is lost.
+        noise: The standard deviation of the noise on each number.
+    """
+
+    def __init__(self, drop: float = 0.0, noise: float = 0.0) -> None:
+        self.drop = checks.below_one("channel.drop", drop)
+        self.noise = checks.non_negative("channel.noise", noise)

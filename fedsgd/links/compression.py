@@ -1,0 +1,129 @@
+"""Shorter messages."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fedsgd import checks
+from fedsgd.engines import Draw
+from fedsgd.errors import SettingError
+from fedsgd.samplers.subsets import shuffled
+
+
+class Compression:
+    """A subclass writes `compress` and `quality`, and `scalars` and `bits` to have its traffic counted.
+
+    Args:
+        feedback: `error` adds what was left out to the sender's next message; on a graph, that is CHOCO.
+            With `ef21`, a server keeps a copy of each agent's last message, and is sent corrections to it.
+        consensus_step: For CHOCO, how far agents move towards their neighbours. By default q/(2 − q),
+            with q the compressor's quality.
+    """
+
+    #: Whether `compress` divided by the quality is unbiased. Without feedback, that is then what is sent.
+    is_scalable = False
+
+    def __init__(
+        self, feedback: Literal["error", "ef21", "none"] = "error", consensus_step: float | None = None
+    ) -> None:
+        self.feedback = checks.choice("compression.feedback", feedback, ("error", "ef21", "none"))
+        self.consensus_step = (
+            None if consensus_step is None else checks.fraction("compression.consensus_step", consensus_step)
+        )
+
+    def compress(self, x: Tensor, draw: Draw) -> Tensor:
+        """What the receiver makes of the vector x."""
+        raise NotImplementedError(f"{type(self).__name__} must define compress(x, draw)")
+
+    def quality(self, size: int) -> float:
+        """A number q > 0 with E‖compress(x) − x‖² ≤ (1 − q)·‖x‖², for vectors of this size."""
+        raise NotImplementedError(f"{type(self).__name__} must define quality(size)")
+
+    def scalars(self, size: int) -> float:
+        """The numbers in one message."""
+        return math.nan
+
+    def bits(self, size: int, precision: int) -> float:
+        """The bits of one message, where a real number has `precision` bits."""
+        return math.nan
+
+
+class _Sparse(Compression):
+    """
+    Args:
+        k: How many coordinates are sent or, below 1, which share of them.
+    """
+
+    def __init__(self, k: float = 0.1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.k = k if checks.positive("compression.k", k) < 1 else checks.count("compression.k", k)
+
+    def scalars(self, size: int) -> int:
+        if self.k > size:
+            raise SettingError(f"compression.k is {self.k}, but the model has only {size} weights")
+        return max(1, round(self.k * size)) if self.k < 1 else int(self.k)
+
+    def quality(self, size: int) -> float:
+        return self.scalars(size) / size
+
+    def kept(self, x: Tensor, count: int, draw: Draw) -> Tensor:
+        raise NotImplementedError
+
+    def compress(self, x: Tensor, draw: Draw) -> Tensor:
+        places = self.kept(x, self.scalars(len(x)), draw)
+        return torch.zeros_like(x).scatter(0, places, x.gather(0, places))
+
+
+class TopK(_Sparse):
+    """The k largest magnitudes, and their places. Of equal ones, the first are kept."""
+
+    def kept(self, x: Tensor, count: int, draw: Draw) -> Tensor:
+        # topk would break ties in a way that differs from one engine to another.
+        return x.abs().sort(stable=True, descending=True).indices[:count]
+
+    def bits(self, size: int, precision: int) -> float:
+        """The places go as a list or as a mask, whichever is shorter."""
+        count = self.scalars(size)
+        return count * precision + min(count * math.ceil(math.log2(size)), size)
+
+
+class RandK(_Sparse):
+    """k random coordinates. The receiver shares the seed, so their places are not sent."""
+
+    is_scalable = True
+
+    def kept(self, x: Tensor, count: int, draw: Draw) -> Tensor:
+        return shuffled(torch.arange(count), len(x), draw.words())
+
+    def bits(self, size: int, precision: int) -> float:
+        return self.scalars(size) * precision
+
+
+class QSGD(Compression):
+    """The norm, and each |x_j|/‖x‖ rounded at random to a multiple of 1/levels (Alistarh et al., 2017).
+
+    Args:
+        levels: How many sizes a coordinate can have, apart from zero.
+    """
+
+    is_scalable = True
+
+    def __init__(self, levels: int = 7, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.levels = checks.count("compression.levels", levels)
+
+    def quality(self, size: int) -> float:
+        return 1 / (1 + min(size / self.levels**2, math.sqrt(size) / self.levels))
+
+    def compress(self, x: Tensor, draw: Draw) -> Tensor:
+        unit = x.norm() / self.levels
+        rounded = (x.abs() / torch.where(unit > 0, unit, 1) + draw.uniform(len(x))).floor()
+        return self.quality(len(x)) * unit * x.sign() * rounded.to(x.dtype)
+
+    def scalars(self, size: int) -> float:
+        return size + 1
+
+    def bits(self, size: int, precision: int) -> float:
+        return precision + size * math.ceil(math.log2(2 * self.levels + 1))

@@ -1,0 +1,89 @@
+"""Rules that fuse messages, and that a few arbitrary ones cannot move far. All count messages equally."""
+
+import torch
+from torch import Tensor
+
+from fedsgd import checks
+from fedsgd.engines import loop
+
+
+class Fusion:
+    """A subclass writes `fuse`."""
+
+    def fewest(self) -> int:
+        """How many messages the rule needs."""
+        return 1
+
+    def fuse(self, changes: Tensor, weights: Tensor) -> Tensor:
+        """One vector from the messages in rows. A row of weight 0 is absent, and holds zeros."""
+        raise NotImplementedError(f"{type(self).__name__} must define fuse(changes, weights)")
+
+
+def _mean_of_middle(changes: Tensor, weights: Tensor, most_cut: int) -> Tensor:
+    """In each coordinate, without the largest and the smallest, but never without all."""
+    count, places = (weights > 0).sum(), torch.arange(len(changes))[:, None]
+    cut = ((count - 1) // 2).clamp(max=most_cut)
+    ordered = torch.where(weights[:, None] > 0, changes, torch.inf).sort(0).values
+    return torch.where((places >= cut) & (places < count - cut), ordered, 0).sum(0) / (count - 2 * cut)
+
+
+class Median(Fusion):
+    """Each coordinate's median (Yin et al., 2018). It withstands any minority."""
+
+    def fuse(self, changes: Tensor, weights: Tensor) -> Tensor:
+        return _mean_of_middle(changes, weights, len(changes))
+
+
+class _Counting(Fusion):
+    def __init__(self, faulty: int) -> None:
+        self.faulty = checks.count("fusion.faulty", faulty, least=0)
+
+
+class TrimmedMean(_Counting):
+    """Each coordinate's mean, without its `faulty` largest and smallest values (Yin et al., 2018)."""
+
+    def fewest(self) -> int:
+        return 2 * self.faulty + 1
+
+    def fuse(self, changes: Tensor, weights: Tensor) -> Tensor:
+        return _mean_of_middle(changes, weights, self.faulty)
+
+
+class Krum(_Counting):
+    """Of n messages, the one nearest to its n − `faulty` − 2 nearest others (Blanchard et al., 2017)."""
+
+    def fewest(self) -> int:
+        return 2 * self.faulty + 3
+
+    def fuse(self, changes: Tensor, weights: Tensor) -> Tensor:
+        present = weights > 0
+        distances = torch.cdist(changes, changes, compute_mode="donot_use_mm_for_euclid_dist").square()
+        ordered = torch.where(present, distances, torch.inf).sort(1).values
+        # A message is at distance 0 from itself, which adds one to the count.
+        is_near = torch.arange(len(changes)) < (present.sum() - self.faulty - 1).clamp(min=2)
+        scores = torch.where(is_near, ordered, 0).sum(1).clamp(max=torch.finfo(changes.dtype).max)
+        return changes[torch.where(present, scores, torch.inf).argmin()]
+
+
+class GeometricMedian(Fusion):
+    """The point of least summed distance to the messages, by Weiszfeld's iteration (Pillutla et al., 2022).
+
+    Args:
+        iterations: How many. They start from the median, so that a huge message cannot delay them.
+    """
+
+    def __init__(self, iterations: int = 20) -> None:
+        self.iterations = checks.count("fusion.iterations", iterations)
+
+    def fuse(self, changes: Tensor, weights: Tensor) -> Tensor:
+        start = _mean_of_middle(changes, weights, len(changes))
+        # The iteration sticks at a message that it lands on. A floor in the messages' own units frees it.
+        typical = _mean_of_middle((changes - start).norm(dim=1, keepdim=True), weights, len(changes))
+
+        def improve(_: Tensor, carry: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+            centre, floor = carry
+            floor = floor.clamp(min=torch.finfo(changes.dtype).tiny ** 0.5)
+            pulls = (weights > 0) * floor / torch.maximum((changes - centre).norm(dim=1), floor)
+            return pulls @ changes / pulls.sum(), floor * 0.25
+
+        return loop(self.iterations, improve, (start, typical))[0]

@@ -1,0 +1,200 @@
+"""The parts that act on messages, stacked in their order."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedsgd.engines import Draw, draw, each, when
+from fedsgd.engines.primitives import Column, machine
+from fedsgd.engines.watch import Unwatched
+from fedsgd.errors import SettingError
+from fedsgd.links.accounting import worst_epsilon
+from fedsgd.links.attacks import Attack
+from fedsgd.links.channel import Channel
+from fedsgd.links.compression import Compression
+from fedsgd.links.fusion import Fusion
+from fedsgd.links.privacy import PerAgent, Privacy
+from fedsgd.samplers import Gradient
+
+#: What a link can do to messages. Privacy for each sample acts before them, and suits any cooperation.
+EFFECTS = frozenset({"attack", "compression", "channel.drop", "channel.noise", "privacy", "fusion"})
+
+
+class Cohort(NamedTuple):
+    """Those who send to a server, and their weights in its sum. An empty place has the weight 0."""
+
+    agents: Tensor
+    weights: Tensor
+
+
+@dataclass
+class _Progress(Unwatched):
+    step: Tensor
+    #: How deep in the primitives the step itself lies, and how many vectors each agent has sent in it.
+    depth: int = 0
+    sent: int = 0
+
+
+class Link:
+    """A message is forged, perhaps lost, compressed, disturbed, clipped and fused, in that order."""
+
+    def __init__(
+        self,
+        agents: int,
+        size: int,
+        *,
+        attack: Attack | None = None,
+        compression: Compression | None = None,
+        channel: Channel | None = None,
+        privacy: Privacy | None = None,
+        fusion: Fusion | None = None,
+    ) -> None:
+        self.agents, self.size, self.channel = agents, size, channel or Channel()
+        self.attack, self.compression, self.fusion = attack, compression, fusion
+        self.privacy = privacy if isinstance(privacy, PerAgent) else None
+        self.attackers = attack.attackers(agents) if attack else torch.tensor(False)
+        present = {"attack": self.attackers.any(), "channel.drop": self.channel.drop, "fusion": fusion}
+        present |= {"compression": compression, "channel.noise": self.channel.noise, "privacy": self.privacy}
+        self.effects = frozenset(name for name, part in present.items() if part)
+        self.delivery = 1 - self.channel.drop
+        self.quality = compression.quality(size) if compression else 1.0
+        if not 0 < self.quality <= 1:
+            raise SettingError(f"{type(compression).__name__}.quality must be above 0 and at most 1")
+        self._progress = _Progress(torch.tensor(0))
+        if self.privacy and (clash := self.effects & {"attack", "fusion"}):
+            raise SettingError(
+                f"PerAgent privacy needs a sum of independent messages, so it takes no {min(clash)}. "
+                "PerSample privacy does."
+            )
+
+    def refuse(self, effects: set[str], reason: str) -> None:
+        if clash := self.effects & effects:
+            raise SettingError(f"{min(clash)} cannot be used {reason}")
+
+    def require_senders(self, count: float, where: str) -> None:
+        if self.fusion and count < self.fusion.fewest():
+            raise SettingError(
+                f"{type(self.fusion).__name__} needs {self.fusion.fewest()} messages, "
+                f"but {where} has {count:.0f}"
+            )
+
+    def serve(self, weights: Tensor, chances: Tensor, *, is_poisson: bool = False) -> None:
+        """Prepare to `collect` from agents with these chances to take part, and at most these weights."""
+        self.require_senders(round(chances.sum().item() * self.delivery), "a round")
+        if self.compression and self.compression.consensus_step:
+            raise SettingError("compression.consensus_step is for methods on a graph")
+        if self.compression and self.compression.feedback == "ef21":
+            self.refuse({"channel.noise"}, "with ef21, since noise would pile up in the server's copies")
+        self._heaviest = weights.max().item() / self.delivery
+        self._rate = chances.max().item() * self.delivery if is_poisson else 1.0
+
+    def begin(self, step: Tensor) -> None:
+        self._progress.step, self._progress.depth, self._progress.sent = step, machine().depth, 0
+
+    def end(self, owner: object) -> None:
+        if self.effects and not self._progress.sent:
+            raise SettingError(
+                f"The step of {type(owner).__name__} sends nothing over its link, so the {min(self.effects)} "
+                "would be ignored"
+            )
+
+    def draw(self, purpose: str, sender: Tensor | int) -> Draw:
+        return draw(purpose, sender, self._progress.step)
+
+    def next_vector(self) -> int:
+        """Numbers the vectors of a step, each of which has its own draws and memory."""
+        if machine().depth != self._progress.depth:
+            raise SettingError(
+                f"With a {min(self.effects)}, a step must send outside `loop`, `when` and `each`. "
+                "A Python for loop serves."
+            )
+        self._progress.sent += 1
+        return self._progress.sent
+
+    def forged(self, messages: Tensor, senders: Tensor, present: Tensor, vector: int) -> Tensor:
+        if self.attack is None or "attack" not in self.effects:
+            return messages
+        lies = self.attackers[senders] & present
+        honest = (present & ~lies).to(messages.dtype)
+        false = self.attack.forge(messages, honest / honest.sum().clamp(min=1), self.draw("attack", vector))
+        return torch.where(lies[:, None], false.to(messages.dtype), messages)
+
+    def compressed(self, x: Tensor, sender: Tensor, vector: int, feedback: str) -> Tensor:
+        """What the receiver has of x. With ef21 that is a lasting copy, as in CHOCO."""
+        assert self.compression
+        compress, source = self.compression.compress, self.draw("compression", sender).at(vector)
+        if feedback == "none":
+            return compress(x, source) / (self.quality if self.compression.is_scalable else 1)
+        column = Column(f"compression memory {vector}", self.agents, tuple(x.shape), x.dtype)
+        memory = machine().read(column, sender)
+        if feedback == "error":
+            received = compress(x + memory, source)
+            machine().write(column, sender, x + memory - received)
+        else:
+            received = memory + compress(x - memory, source)
+            machine().write(column, sender, received)
+        return received
+
+    def disturbed(self, x: Tensor, message: Tensor, vector: int) -> Tensor:
+        if not self.channel.noise:
+            return x
+        return x + self.channel.noise * self.draw("noise", message).at(vector).normal(tuple(x.shape)).to(
+            x.dtype
+        )
+
+    def arrives(self, message: Tensor) -> Tensor:
+        """All of a step's vectors on one link arrive together, or not at all."""
+        return self.draw("loss", message).bernoulli(self.delivery)
+
+    def delivered(self, cohort: Cohort) -> Cohort:
+        """Those whose messages will be lost count as absent, and the others' weights make up for them."""
+        if self.delivery == 1:
+            return cohort
+        return Cohort(cohort.agents, cohort.weights * each(cohort.agents, self.arrives) / self.delivery)
+
+    def collect(self, messages: Tensor, cohort: Cohort, fuse: Callable[[Tensor, Tensor], Tensor]) -> Gradient:
+        """What a server makes of the messages of a `delivered` cohort, and whether it has anything."""
+        present = cohort.weights > 0
+        if not self.effects:
+            return Gradient(fuse(messages, cohort.weights), present.any())
+        vector = self.next_vector()
+        messages = self.forged(messages, cohort.agents, present, vector)
+
+        def receive(place: Tensor, _: Tensor) -> Tensor:
+            x, sender = messages[place], cohort.agents[place]
+            if self.compression:
+                x = self.compressed(x, sender, vector, self.compression.feedback)
+            x = self.disturbed(x, sender, vector)
+            return self.privacy.clipped(x) if self.privacy else x
+
+        nothing = torch.zeros_like(messages[0])
+        received = each(
+            len(messages), lambda place: when(present[place], lambda x: receive(place, x), nothing)
+        )
+        fused = (self.fusion.fuse if self.fusion else fuse)(received, cohort.weights)
+        if self.privacy and self.privacy.noise:  # Also in an empty round, which would otherwise show.
+            return Gradient(
+                fused + self._heaviest * self.privacy.noise_like(fused, self.draw("privacy", vector))
+            )
+        return Gradient(fused, present.any())
+
+    def spent(self, steps: int) -> tuple[float, float, int]:
+        """The ε of `PerAgent` after these steps, with its rate and its number of releases."""
+        assert self.privacy
+        return worst_epsilon(
+            self.privacy.noise, self.privacy.delta, [(self._rate, steps * self._progress.sent)]
+        )
+
+    def traffic(self, precision: int) -> dict[str, Any]:
+        """The scalars and the bits that stand for one number of a message."""
+        if self.compression is None:
+            return {"scalars": 1, "bits": precision}
+        sent = {
+            "scalars": self.compression.scalars(self.size),
+            "bits": self.compression.bits(self.size, precision),
+        }
+        return {name: count / self.size if count else math.nan for name, count in sent.items()}
