@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from benchmarks.baselines import table
-from fedsgd.cooperation import Federated, TokenWalk
+from fedsgd.cooperation import Diffusion, Federated, TokenWalk
 from fedsgd.datamodules import Arrays, SyntheticLinear
 from fedsgd.models import LinearRegression, LinearSVM, LogisticRegression
 from fedsgd.optim import GradientDescent, ProjectedSubgradient
@@ -57,6 +57,10 @@ def fedavg(agents: int, rows: int, features: int, cohort: int, local_steps: int)
     )
 
 
+def diffusion(agents: int, rows: int, features: int) -> dict[str, Any]:
+    return _on_table(agents, rows, features) | _logistic() | {"cooperation": Diffusion("ring")}
+
+
 WORKLOADS: dict[str, Callable[..., dict[str, Any]]] = {
-    w.__name__: w for w in (stream, montecarlo, token, fedavg)
+    w.__name__: w for w in (stream, montecarlo, token, fedavg, diffusion)
 }

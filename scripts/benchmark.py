@@ -12,8 +12,8 @@ import tempfile
 from pathlib import Path
 
 STREAMS = ("queue", "sticky", "age", "series", "autoregression", "process", "ranking")
-NAMES = ("stream", "montecarlo", "token", "fedavg", *STREAMS, "user_rule")
-GPU_NAMES = ("montecarlo", "token", "fedavg")  # The others are single runs.
+NAMES = ("stream", "montecarlo", "token", "fedavg", "diffusion", *STREAMS, "user_rule")
+GPU_NAMES = ("montecarlo", "token", "fedavg", "diffusion")  # The others are single runs.
 MANY_RUNS = 1000
 
 

@@ -243,7 +243,7 @@ FLAT = nn.Sequential(nn.Linear(3, 1), nn.Flatten(0))
     [
         ({"cooperation": TokenWalk(nx.Graph({"a": ["b"], "c": []}))}, "disconnected.*'a' to 'c'"),
         ({"cooperation": TokenWalk(nx.path_graph(5))}, "3 sizes, but there are 5 agents"),
-        ({"cooperation": DIGing(nx.DiGraph([(0, 1), (1, 2)]))}, "undirected"),
+        ({"cooperation": TokenWalk(nx.DiGraph([(0, 1), (1, 2)]))}, "undirected"),
         (
             {"cooperation": DIGing(), "optimizer": ProjectedSubgradient(radius=1)},
             "DIGing does not find the optimum",

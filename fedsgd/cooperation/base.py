@@ -1,5 +1,6 @@
 """What a cooperation owes, and the two baselines: no exchange at all, and full exchange."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -54,6 +55,10 @@ class Cooperation:
     stacked = False
     #: Whether it still finds the optimum when the optimizer projects on a set.
     suits_constraints = True
+    #: Whether its recursion holds only for the optimizer w ← w − lr·g.
+    needs_plain_steps = False
+    #: The training's seed, set before `prepare`. It fixes what all runs share, such as a random graph.
+    seed = 0
 
     learner: Learner
 
@@ -68,6 +73,8 @@ class Cooperation:
         self.slots, self.updates = self.agents if self.stacked else 1, self.agents
         #: By how much a step can exceed one of plain gradient descent. It guides the default step size.
         self.amplification = 1.0
+        #: A cap on the default step size that does not depend on the problem.
+        self.largest_lr = math.inf
 
     def examine(self, problem: Problem) -> None:
         """Called after `prepare`, for a cooperation that needs more of the data than its gradients."""

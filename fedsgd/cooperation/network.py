@@ -1,44 +1,105 @@
-"""Methods in which every agent keeps a model and mixes it with its neighbours'."""
+"""The base of the methods in which every agent keeps a model and mixes it with its neighbours'."""
+
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
 
-from fedsgd import graphs
+from fedsgd import checks, files, graphs
 from fedsgd.cooperation.base import Usage
 from fedsgd.cooperation.on_graph import OnGraph
 from fedsgd.engines import each, loop
+from fedsgd.errors import SettingError
 from fedsgd.samplers import Gradient
 
 
 class NetworkMethod(OnGraph):
     """A subclass writes `start` and `step` on agents stacked in rows, with the methods below.
 
-    The combination matrix W is the graph's Metropolis matrix.
+    Args:
+        rule: How the graph gives the combination matrix W. By default metropolis, or uniform if directed.
+        matrix: In place of `graph` and `rule`, W itself or its file. Row k holds agent k's weights.
     """
 
     stacked = True
+    #: What W must be. `symmetric` also means fixed in time.
+    needs: Literal["stochastic", "doubly stochastic", "symmetric", "column stochastic"] = "stochastic"
+    #: How many vectors of the model's size cross a link in a step. A class that writes `step` states it anew.
+    vectors_sent = 1
 
-    def matrix_and_law(self, links: sparse.csr_array) -> tuple[sparse.csr_array, np.ndarray]:
-        return graphs.metropolis_weights(links), np.full(self.agents, 1 / self.agents)
+    def __init__(
+        self,
+        graph: graphs.Graphs = "ring",
+        reweight: bool = True,
+        *,
+        rule: Literal["metropolis", "uniform", "laplacian"] | None = None,
+        matrix: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(graph, reweight, **kwargs)
+        self.rule = None if rule is None else checks.choice("cooperation.rule", rule, graphs.RULES)
+        self._by_columns, name = self.needs == "column stochastic", "cooperation.matrix"
+        self.matrix = files.existing(name, matrix) if isinstance(matrix, str | Path) else matrix
+        self._given = None if matrix is None else graphs.Combination.given(name, matrix, self._by_columns)
+        if self._given and (graph, rule) != ("ring", None):
+            raise SettingError(f"{name} fixes the links and their weights, so it takes no graph or rule")
+
+    def named_agents(self) -> int | None:
+        return self._given.agents if self._given else super().named_agents()
+
+    def connect(self) -> tuple[sparse.csr_array, np.ndarray]:
+        self.combination = combination = self._given or graphs.Combination.by_rule(
+            self.topology.phases(self.agents, self.seed), self.rule, self._by_columns
+        )
+        if combination.agents != self.agents:
+            raise SettingError(f"cooperation.matrix has {combination.agents} rows, for {self.agents} agents")
+        name, advice = type(self).__name__, "Use an undirected graph with the metropolis or laplacian rule"
+        if self.needs == "symmetric" and combination.period > 1:
+            raise SettingError(f"{name} can diverge on a graph that varies in time. DIGing takes one.")
+        if self.needs == "symmetric" and not combination.is_symmetric:
+            raise SettingError(f"{name} can diverge unless its matrix is symmetric. {advice}.")
+        if self.needs == "doubly stochastic" and not combination.is_doubly_stochastic:
+            raise SettingError(
+                f"{name} keeps a sum over the agents, so the columns of its matrix must sum to 1 too. "
+                f"{advice}, or PushSum."
+            )
+        return combination.links, combination.law
+
+    def stability_limit(self) -> float:
+        """lr·δ below this is stable, where δ is the largest curvature. It guides the default step size."""
+        return 2.0
 
     def prepare(self, weights: Tensor) -> None:
         super().prepare(weights)
-        bounds = torch.tensor(self.matrix.indptr, dtype=torch.int64)
-        self._starts, self._lengths = bounds[:-1], bounds.diff()
-        self._neighbours = torch.tensor(self.matrix.indices, dtype=torch.int64)
-        self._shares = torch.tensor(self.matrix.data, dtype=weights.dtype)
+        self.amplification *= 2 / self.stability_limit()
+        # A row for each step of the period and each listener, without the listener's own weight.
+        matrices = self.combination.matrices
+        heard = sparse.vstack([one - sparse.diags_array(one.diagonal()) for one in matrices], format="csr")
+        bounds = torch.tensor(heard.indptr, dtype=torch.int64)
+        #: Row r has the links from `starts[r]`, `lengths[r]` in all. Each has a sender and a share.
+        self.starts, self.lengths = bounds[:-1], bounds.diff()
+        self.senders = torch.tensor(np.append(heard.indices, 0), dtype=torch.int64)  # Never empty.
+        self.shares = torch.tensor(np.append(heard.data, 0), dtype=weights.dtype)
+        self.row_sums = torch.tensor(np.concatenate([one.sum(axis=1) for one in matrices])).to(weights)
 
     def mix(self, rows: Tensor) -> Tensor:
-        """W·rows, at a cost in proportion to the edges."""
+        """W·rows with this step's W, at a cost in proportion to the edges."""
+        period = self.combination.period
+        first_row = (self.learner.step - 1) % period * self.agents if period > 1 else 0
 
         def combine(agent: Tensor) -> Tensor:
-            def add(place: Tensor, total: Tensor) -> Tensor:
-                link = self._starts[agent] + place
-                return total + self._shares[link] * rows[self._neighbours[link]]
+            row, own = first_row + agent, rows[agent]
 
-            return loop(self._lengths[agent], add, rows.new_zeros(rows.shape[1:]))
+            # Differences leave equal rows exactly as they are. Rounded weights would scale them a
+            # little at each step, and the methods that sum their corrections would drift.
+            def add(place: Tensor, total: Tensor) -> Tensor:
+                link = self.starts[row] + place
+                return total + self.shares[link] * (rows[self.senders[link]] - own)
+
+            return loop(self.lengths[row], add, self.row_sums[row] * own if self._by_columns else own)
 
         return each(self.agents, combine)
 
@@ -46,38 +107,26 @@ class NetworkMethod(OnGraph):
         """Each agent's gradient at its own row of w, on its next batch. It is zero if none arrived."""
         return each(self.agents, lambda k: self.scaled_gradient(w[k], k).value)
 
-    def adapt(self, w: Tensor) -> Tensor:
-        """Each row of w after one update on its agent's next batch. It stays if none arrived."""
-        return each(self.agents, lambda k: self.learner.apply(w[k], self.scaled_gradient(w[k], k), k))
+    def adapt(self, w: Tensor, at: Tensor | None = None) -> Tensor:
+        """Each row of w after one update on its agent's next batch. It stays if none arrived.
+
+        The gradients are taken `at` these rows, by default those of w.
+        """
+        points = w if at is None else at
+        return each(self.agents, lambda k: self.learner.apply(w[k], self.scaled_gradient(points[k], k), k))
 
     def apply(self, w: Tensor, directions: Tensor) -> Tensor:
         """Each row of w after its agent's optimizer has taken that row of `directions` as a gradient."""
         return each(self.agents, lambda k: self.learner.apply(w[k], Gradient(directions[k]), k))
 
-
-class DIGing(NetworkMethod):
-    """Gradient tracking (Nedić, Olshevsky and Shi, 2017): w ← Ww − lr·z and z ← Wz + ∇_new − ∇_old.
-
-    With exact gradients it reaches the optimum at a constant step. The optimizer is handed z.
-    """
-
-    suits_constraints = False
-
-    def prepare(self, weights: Tensor) -> None:
-        super().prepare(weights)
-        # Stability needs lr·δ < (1 + λ)²/2, with λ the least eigenvalue of W. Plain descent allows 2.
-        self.amplification *= 4 / (1 + graphs.least_eigenvalue_bound(self.matrix)) ** 2
-
-    def start(self, w: Tensor) -> tuple[Tensor, Tensor]:
-        gradient = self.gradient(w)
-        return gradient, gradient
-
-    def step(self, w: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        tracked, previous = state
-        w = self.apply(self.mix(w), tracked)
-        gradient = self.gradient(w)
-        return w, (self.mix(tracked) + gradient - previous, gradient)
+    def messages(self, steps: np.ndarray) -> np.ndarray:
+        """How many times a link has been used after each of `steps`, each direction counting."""
+        links = self.lengths.view(self.combination.period, -1).sum(1).numpy()
+        periods, rest = np.divmod(steps, len(links))
+        return periods * links.sum() + (links.cumsum() - links)[rest.astype(int)]
 
     def scalars_sent(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
-        """w and z, each way along every edge."""
-        return steps * 4 * self.edges * usage.weights
+        return self.messages(steps) * self.vectors_sent * usage.weights
+
+    def second_singular_value(self) -> float:
+        return self.combination.second_singular_value

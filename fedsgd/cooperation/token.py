@@ -10,7 +10,7 @@ from scipy import sparse
 from torch import Tensor
 
 from fedsgd import checks, files, graphs
-from fedsgd.chains import Chain
+from fedsgd.chains import Chain, second_singular_value
 from fedsgd.cooperation.base import Usage
 from fedsgd.cooperation.on_graph import OnGraph
 from fedsgd.engines import Table, draw, each, loop
@@ -32,7 +32,7 @@ class TokenWalk(OnGraph):
     The optimizer's state travels with the token. The first holder is drawn from the stationary law.
 
     Args:
-        graph: ring, path, star, grid, complete, double_ring, expander, a file, or a networkx graph.
+        graph: A name such as ring, a file, or a networkx graph. It must be undirected and fixed.
         walk: `metropolis` visits the agents as `target` says. `lazy` is the same walk, but stays put
             half of the time, so it is never periodic. `plain` goes to a random neighbour.
         reweight: Scale agent k's gradient by p_k/π_k, where π is the walk's stationary law.
@@ -50,8 +50,9 @@ class TokenWalk(OnGraph):
         target: Literal["uniform", "weights", "importance"] | Sequence[float] = "uniform",
         transition: Any = None,
         tokens: int = 1,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(graph, reweight)
+        super().__init__(graph, reweight, **kwargs)
         self.walk = checks.choice("cooperation.walk", walk, ("lazy", "metropolis", "plain"))
         self.target = (
             checks.choice("cooperation.target", target, ("uniform", "weights", "importance"))
@@ -77,15 +78,6 @@ class TokenWalk(OnGraph):
     def named_agents(self) -> int | None:
         return self._given.states if self._given else super().named_agents()
 
-    def adjacency(self) -> sparse.csr_array:
-        if self._given is None:
-            return super().adjacency()
-        if self._given.states != self.agents:
-            raise SettingError(
-                f"cooperation.transition has {self._given.states} states, for {self.agents} agents"
-            )
-        return graphs.links_of(self._given.matrix + self._given.matrix.T)
-
     def _aim(self) -> np.ndarray:
         if not isinstance(self.target, str):
             aim = checks.vector("cooperation.target", self.target)
@@ -98,10 +90,20 @@ class TokenWalk(OnGraph):
             return np.ones(self.agents)
         return self.weights.double().numpy() * (1 if self._importance is None else self._importance)
 
-    def matrix_and_law(self, links: sparse.csr_array) -> tuple[sparse.csr_array, np.ndarray]:
-        if self._given:
-            return self._given.matrix, self._given.stationary
-        return graphs.walk_and_law(links, self.walk, self._aim())
+    def connect(self) -> tuple[sparse.csr_array, np.ndarray]:
+        if self._given is None:
+            links = self.topology.undirected(self.agents, self.seed)
+            self.matrix, law = graphs.walk_and_law(links, self.walk, self._aim())
+            return links, law
+        if self._given.states != self.agents:
+            raise SettingError(
+                f"cooperation.transition has {self._given.states} states, for {self.agents} agents"
+            )
+        self.matrix = self._given.matrix
+        return graphs.links_of(self.matrix + self.matrix.T), self._given.stationary
+
+    def second_singular_value(self) -> float:
+        return second_singular_value(self.matrix)
 
     def prepare(self, weights: Tensor) -> None:
         super().prepare(weights)

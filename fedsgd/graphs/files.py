@@ -1,4 +1,4 @@
-"""Graphs from GML, GraphML and edge-list files."""
+"""Graphs from GML, GraphML and edge-list files, and from files of positions."""
 
 import re
 from contextlib import suppress
@@ -6,22 +6,34 @@ from pathlib import Path
 from xml.etree.ElementTree import ParseError
 
 import networkx as nx
+import numpy as np
 
 from fedsgd import files
 from fedsgd.errors import SettingError
+from fedsgd.graphs.families import pairs_within
 
 _HEADINGS = (("source", "target"), ("from", "to"), ("src", "dst"), ("node1", "node2"))
+_COORDINATE = re.compile(r"(.*[\W_])?([xyz]|lat|latitude|lon|lng|long|longitude)([\W_].*)?", re.IGNORECASE)
+_NEEDS_RADIUS = "If these are positions, give cooperation.radius"
+
+#: The cells of each line, by its number.
+Rows = dict[int, list[str]]
+
+
+def _number(cell: str) -> float | None:
+    with suppress(ValueError):
+        return float(cell)
+    return None
 
 
 def _node(cell: str) -> int | str:
     """Spreadsheets and NumPy write whole numbers as 1.0 and 1e+00."""
-    with suppress(ValueError):
-        if float(cell).is_integer():
-            return int(cell) if cell.isdecimal() else int(float(cell))
+    if (number := _number(cell)) is not None and number.is_integer():
+        return int(cell) if cell.isdecimal() else int(number)
     return cell
 
 
-def _edge_list(text: str) -> nx.Graph:
+def _rows(text: str) -> Rows:
     rows = {}
     for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
         line = re.sub(r"\{.*\}$", "", line)  # networkx writes an edge's attributes there.
@@ -30,15 +42,79 @@ def _edge_list(text: str) -> nx.Graph:
         ]
         if any(cells) and not line.startswith(("#", "%")):
             rows[number] = cells
+    return rows
+
+
+def _titled_places(rows: Rows) -> list[int] | None:
+    """The columns of an edge's two ends, if a heading names them."""
+    header = [cell.lower() for cell in next(iter(rows.values()), [])]
+    titles = next((pair for pair in _HEADINGS if set(pair) <= set(header)), None)
+    return titles and [header.index(title) for title in titles]
+
+
+def _refuse_positions(rows: Rows) -> None:
+    """Lines of `id x y` would pass for edges with weights."""
+    lines = list(rows.values())
+    if len(lines) < 2 or min(map(len, lines)) < 2:
+        return
+    is_titled = any(map(_COORDINATE.fullmatch, lines[0])) and _number(lines[1][1]) is not None
+    has_fractions = any(
+        isinstance(_node(x), str) and _number(x) is not None for line in lines for x in line[:2]
+    )
+    is_listing = (
+        all(len(line) > 2 and None not in map(_number, line[1:3]) for line in lines)
+        and len({line[0] for line in lines}) == len(lines)
+        and len({line[2] for line in lines}) > 1
+    )
+    if is_titled or has_fractions or is_listing:
+        raise ValueError(
+            f"it looks like coordinates. {_NEEDS_RADIUS}. If they are edges, add the heading source,target"
+        )
+
+
+def _within(rows: Rows, radius: float) -> nx.Graph:
+    """Each line holds two or three coordinates, perhaps after the node's name."""
+    if _titled_places(rows):
+        raise ValueError("its heading is that of an edge list, which takes no cooperation.radius")
+    first = next(iter(rows.values()), [""])
+    header = rows.pop(min(rows)) if rows and all(_number(cell) is None for cell in first) else []
+    if not rows:
+        return nx.Graph()
+    names = [_node(cells[0]) for cells in rows.values()]
+    if header:
+        is_named = len(first) > 2 and not _COORDINATE.fullmatch(header[0])
+    else:
+        is_named = len(first) > 2 and all(isinstance(x, int) or _number(x) is None for x in names)
+    points = {number: [_number(cell) for cell in cells[is_named:]] for number, cells in rows.items()}
+    for number, point in points.items():
+        is_whole = len(rows[number]) == len(first) and len(point) in (2, 3)
+        if not is_whole or not np.isfinite(np.array(point, dtype=float)).all():
+            raise ValueError(
+                f"line {number} must be `x y`, `x y z`, `name x y` or `name x y z`, like all others"
+            )
+    graph = nx.empty_graph(nodes := names if is_named else range(len(names)))
+    if len(graph) < len(nodes):
+        raise ValueError(
+            "a name comes twice in its first column. If that is a coordinate, add the heading x,y,z"
+        )
+    graph.add_edges_from(
+        (nodes[k], nodes[other]) for k, other in pairs_within(np.array([*points.values()]), radius)
+    )
+    return graph
+
+
+def _edge_list(rows: Rows, directed: bool) -> nx.Graph:
     is_square = len(rows) > 2 and {len(cells) for cells in rows.values()} == {len(rows)}
     if is_square and (len(rows) > 3 or {_node(cell) for cells in rows.values() for cell in cells} <= {0, 1}):
         raise ValueError(
-            "it looks like a matrix. List the edges, or give a walk's matrix as cooperation.transition"
+            "it looks like a matrix. List the edges, or give it as cooperation.matrix "
+            f"(for a walk, cooperation.transition). {_NEEDS_RADIUS}"
         )
-    header, places = [cell.lower() for cell in next(iter(rows.values()), [])], [0, 1]
-    if titles := next((pair for pair in _HEADINGS if set(pair) <= set(header)), None):
-        places = [header.index(title) for title in titles]
+    if places := _titled_places(rows):
         del rows[min(rows)]
+    else:
+        _refuse_positions(rows)
+        places = [0, 1]
     edges = {}
     for number, cells in rows.items():
         if len(cells) <= max(places) or not all(cells[place] for place in places):
@@ -49,14 +125,32 @@ def _edge_list(text: str) -> nx.Graph:
         raise ValueError(
             f"line {worded[0]} has words for nodes, and others numbers. A heading must be source,target"
         )
-    return nx.Graph(list(edges.values()))
+    return (nx.DiGraph if directed else nx.Graph)(list(edges.values()))
 
 
-def read_graph(name: str, path: str | Path) -> nx.Graph:
-    """Nodes with whole-number ids come in the order of those, and others in the file's order."""
-    text, endings = files.read_text(name, path), Path(str(path).lower()).suffixes
+def _endings(path: str | Path) -> list[str]:
+    return Path(str(path).lower()).suffixes
+
+
+def is_table(path: str | Path) -> bool:
+    """Whether the file is taken for lines of edges or of positions."""
+    return not {".gml", ".graphml"} & set(_endings(path))
+
+
+def read_graph(name: str, path: str | Path, radius: float | None = None, directed: bool = False) -> nx.Graph:
+    """Nodes with whole-number ids come in the order of those, and others in the file's order.
+
+    With a `radius`, a table holds positions. Else it holds edges, which may be `directed`.
+    """
+    if radius and directed:
+        raise SettingError(
+            "Positions within cooperation.radius are linked both ways; drop cooperation.directed"
+        )
+    text = files.read_text(name, path)
     try:
-        if ".gml" in endings:
+        if is_table(path):
+            graph = _within(_rows(text), radius) if radius else _edge_list(_rows(text), directed)
+        elif ".gml" in _endings(path):
             # Real files repeat labels and edges, which networkx takes only from a multigraph read by id.
             graph = nx.parse_gml(
                 re.sub(
@@ -65,11 +159,12 @@ def read_graph(name: str, path: str | Path) -> nx.Graph:
                 label="id",
             )
         else:
-            graph = nx.parse_graphml(text) if ".graphml" in endings else _edge_list(text)
+            graph = nx.parse_graphml(text)
+    except SettingError:
+        raise
     except (nx.NetworkXError, ParseError, ValueError) as error:
-        raise SettingError(
-            f"{name}: {path} is not a graph in GML, GraphML or one edge a line: {error}"
-        ) from error
+        kind = "a file of positions" if radius else "a graph in GML, GraphML or one edge a line"
+        raise SettingError(f"{name}: {path} is not {kind}: {error}") from error
     if not len(graph):
         raise SettingError(f"{name}: {path} holds no nodes")
     if all(re.fullmatch(r"-?\d+", str(node)) for node in graph):

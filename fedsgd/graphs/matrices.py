@@ -4,7 +4,7 @@ import numpy as np
 from scipy import sparse
 
 from fedsgd import checks
-from fedsgd.graphs.topology import Graph, adjacency, resolved
+from fedsgd.graphs.topology import Graph, Topology
 
 _DENSE_UP_TO = 500
 
@@ -45,14 +45,30 @@ def walk_and_law(links: sparse.csr_array, walk: str, aim: np.ndarray) -> tuple[s
 
 def walk_matrix(graph: Graph, agents: int | None = None, walk: str = "lazy") -> sparse.csr_array:
     """The matrix of `TokenWalk(graph, walk)`. A graph's name needs the number of agents."""
-    network = resolved(graph)
-    count = checks.count("agents", agents if agents or isinstance(network, str) else len(network))  # type: ignore[arg-type]
-    return walk_and_law(adjacency(network, count), walk, np.ones(count))[0]
+    topology = Topology(graph)
+    count = checks.count("agents", agents or topology.agents)  # type: ignore[arg-type]
+    return walk_and_law(topology.undirected(count), walk, np.ones(count))[0]
 
 
 def metropolis_weights(links: sparse.csr_array) -> sparse.csr_array:
     """W_kl = 1/(1 + max(n_k, n_l)): symmetric, and never periodic."""
     return _with_remainder(links, 1 / (1 + np.maximum(*_degrees(links))))
+
+
+def uniform_weights(links: sparse.csr_array) -> sparse.csr_array:
+    """W_kl = 1/(n_k + 1): the plain mean of an agent and those that it hears."""
+    return _with_remainder(links, 1 / (1 + _degrees(links)[0]))
+
+
+def laplacian_weights(links: sparse.csr_array) -> sparse.csr_array:
+    """W = I − L/(n_max + 1), with L the Laplacian: the same weight on every link."""
+    return _with_remainder(links, links.data / (1 + np.diff(links.indptr).max()))
+
+
+def symmetric_part(matrix: sparse.csr_array) -> sparse.csr_array:
+    """(W + Wᵀ)/2 off the diagonal, with rows that sum to 1."""
+    mean = sparse.csr_array((matrix + matrix.T) / 2 - sparse.diags_array(matrix.diagonal()))
+    return _with_remainder(mean, mean.data)
 
 
 def least_eigenvalue_bound(matrix: sparse.csr_array) -> float:

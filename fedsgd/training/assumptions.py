@@ -10,12 +10,11 @@ import torch
 
 from fedsgd.cooperation import Alone, Centralized, Cooperation, Federated, LeastSquaresFusion, TokenWalk
 from fedsgd.data import Endless
-from fedsgd.optim import GradientDescent
 from fedsgd.samplers import Bernoulli, FullBatch, Markov, MiniBatch, Queue, Sampler, Sequential
 from fedsgd.theory.problem import Problem
 from fedsgd.theory.scheme import NoTheory, Pooling, Sampling
 from fedsgd.training.recipe import Recipe
-from fedsgd.training.rule import UpdateRule
+from fedsgd.training.rule import UpdateRule, beyond_plain_steps
 
 
 def _uncovered(part: object) -> NoTheory:
@@ -61,13 +60,10 @@ def pooling(cooperation: Cooperation) -> Pooling:
 
 def constant_lr(recipe: Recipe, rule: UpdateRule) -> float:
     """The step size, if the optimizer is plain gradient descent with a single, constant one."""
-    optimizer, groups = rule.example, rule.example.param_groups
-    if type(optimizer) not in (GradientDescent, torch.optim.SGD):
-        raise NoTheory(f"it is that of the built-in rules, not of {type(optimizer).__name__}")
-    if extras := [
-        name for name in ("momentum", "weight_decay", "maximize") if any(g.get(name) for g in groups)
-    ]:
-        raise NoTheory(f"it is that of plain gradient descent, without {extras[0]}")
+    if (extra := beyond_plain_steps(rule.example)) == type(rule.example).__name__:
+        raise NoTheory(f"it is that of the built-in rules, not of {extra}")
+    if extra:
+        raise NoTheory(f"it is that of plain gradient descent, without {extra}")
     return single_lr(recipe, rule)
 
 

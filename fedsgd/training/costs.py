@@ -47,7 +47,10 @@ def costs(setup: Setup, steps: list[int]) -> pd.DataFrame:
         else np.zeros(source.agents),
         rows=rows,
     )
-    is_counted = is_current(cooperation, "scalars_sent", after=("step", "work", "gather", "cohort", "hop"))
+    is_counted = any(
+        is_current(cooperation, count, after=("step", "work", "gather", "cohort", "hop"))
+        for count in ("scalars_sent", "vectors_sent")
+    )
     return pd.DataFrame(
         {
             "step": steps,

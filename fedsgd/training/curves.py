@@ -148,12 +148,10 @@ class Curves:
         ):
             if len(collection) and chosen:
                 collection.reset()
-                # At step 0 all models are the same, and two of them show the same mean and spread.
-                collection.update(
-                    inputs[:2, :, :1]
-                    if self.steps[first + chosen[-1]] == 0 and len(rows) == 1
-                    else inputs[:, chosen]
-                )
+                # At step 0 all models are usually the same, and two of them show the same mean and spread.
+                is_start = self.steps[first + chosen[-1]] == 0 and len(rows) == 1
+                are_same = is_start and bool((inputs == inputs[:1, :, :1]).all())
+                collection.update(inputs[:2, :, :1] if are_same else inputs[:, chosen])
                 for name, (means, errors) in collection.compute().items():
                     for place, mean, error in zip(chosen, means.tolist(), errors.tolist(), strict=True):
                         rows[place] |= {name: mean, f"{name}_stderr": error}

@@ -59,4 +59,6 @@ def default_lr(example: Optimizer, recipe: Recipe, problem: Problem) -> tuple[fl
     lr = None if decays else recipe.cooperation.safe_lr(problem)
     if lr is None or recipe.sampler.variance:  # A cooperation's own rule takes no account of noise.
         lr = min(lr or math.inf, _safe_lr(recipe, problem, example.constraint(), decays))
+    if lr > recipe.cooperation.largest_lr:
+        return float(f"{recipe.cooperation.largest_lr:.3g}"), "the cooperation's stability limit"
     return float(f"{lr:.3g}"), "the problem's curvature and gradients"

@@ -64,8 +64,9 @@ def is_rebuilt(part: Any, arguments: dict[str, Any]) -> bool:
     except Exception:  # The arguments were a guess, so any error only means that it was wrong.
         return False
     state, is_module = _state(part), isinstance(part, torch.nn.Module)
-    # Training leaves attributes on the other parts, but none in place of what their class has.
-    if any(is_module or hasattr(type(part), name) for name in vars(part).keys() - vars(twin).keys()):
+    # Training leaves attributes on the other parts, but only the seed in place of what their class has.
+    added = vars(part).keys() - vars(twin).keys()
+    if any(is_module or (hasattr(type(part), name) and name != "seed") for name in added):
         return False
     return all(state.get(name) == value for name, value in _state(twin).items() if name != "trainer")
 

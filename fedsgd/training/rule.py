@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import torch
+
 from fedsgd.cooperation import Alone, Centralized, Cooperation, Federated, TokenWalk
 from fedsgd.errors import SettingError
 from fedsgd.optim import Averaging, GradientDescent, MirrorDescent, Optimizer, ProjectedSubgradient
@@ -25,6 +27,14 @@ def _mixing_time(recipe: Recipe, problem: Problem) -> float:
     return time
 
 
+def beyond_plain_steps(optimizer: torch.optim.Optimizer) -> str | None:
+    """The class or the setting that makes the optimizer more than w ← w − lr·g, if there is one."""
+    if type(optimizer) not in (GradientDescent, torch.optim.SGD):
+        return type(optimizer).__name__
+    extras = ("momentum", "weight_decay", "maximize")
+    return next((name for name in extras if any(group.get(name) for group in optimizer.param_groups)), None)
+
+
 class UpdateRule:
     """The optimizer's `factory`, an `example` of it, its `constraint`, and what was `chosen` for it."""
 
@@ -39,6 +49,11 @@ class UpdateRule:
         self.moves_all_weights = sum(len(group["params"]) for group in example.param_groups) >= len(
             model.shapes
         )
+        if cooperation.needs_plain_steps and (extra := beyond_plain_steps(example)):
+            raise SettingError(
+                f"{type(cooperation).__name__} needs plain steps w ← w − lr·g, and would miss its target "
+                f"with {extra}. Use GradientDescent, with a scheduler if you like, or a method such as NEXT."
+            )
         self.chosen: dict[str, Any] = {}
         if isinstance(example, MirrorDescent):
             self._settle_schedule(example, cooperation, problem.notes)

@@ -41,6 +41,7 @@ class Setup:
     def __init__(self, recipe: Recipe, data: AgentData, problems: Problems | None = None) -> None:
         recipe.fit_to(data)
         self.recipe, self.problem = recipe, (problems or Problems()).of(recipe, data)
+        recipe.cooperation.seed = recipe.seed
         recipe.cooperation.prepare(self.problem.weights.to(self.problem.dtype))
         recipe.cooperation.examine(self.problem)
         self.rule = UpdateRule(recipe, self.problem)

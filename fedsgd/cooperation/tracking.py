@@ -1,0 +1,76 @@
+"""Network methods whose agents track the mean gradient in z, and hand the optimizer that.
+
+z starts as the gradient, and keeps Σz = Σ∇. With exact gradients they reach the optimum at a constant lr.
+"""
+
+from torch import Tensor
+
+from fedsgd.cooperation.network import NetworkMethod
+
+#: z, and the gradient that was last added to it. Drawing that one afresh would make z drift.
+Tracked = tuple[Tensor, Tensor]
+
+
+class _Tracking(NetworkMethod):
+    needs = "doubly stochastic"
+    suits_constraints = False
+
+    def start(self, w: Tensor) -> Tracked:
+        gradient = self.gradient(w)
+        return gradient, gradient
+
+    def symmetric_limit(self, least: float) -> float:
+        """The stability limit for a fixed, symmetric W with this least eigenvalue."""
+        raise NotImplementedError
+
+    def stability_limit(self) -> float:
+        combination = self.combination
+        if combination.is_symmetric and combination.period == 1:
+            return self.symmetric_limit(combination.least_eigenvalue)
+        # Otherwise w and z can drive each other round, unless the step is of the order of the squared gap.
+        return combination.gap**2 / 2
+
+
+class DIGing(_Tracking):
+    """Gradient tracking (Nedić, Olshevsky and Shi, 2017): w ← Ww − lr·z and z ← Wz + ∇_new − ∇_old."""
+
+    vectors_sent = 2
+
+    def step(self, w: Tensor, state: Tracked) -> tuple[Tensor, Tracked]:
+        tracked, previous = state
+        w = self.apply(self.mix(w), tracked)
+        gradient = self.gradient(w)
+        return w, (self.mix(tracked) + (gradient - previous), gradient)
+
+    def symmetric_limit(self, least: float) -> float:
+        return (1 + least) ** 2 / 2
+
+
+class NEXT(_Tracking):
+    """NEXT (Di Lorenzo and Scutari, 2016), linearised: w ← W(w − lr·z) and z ← Wz + ∇_new − ∇_old."""
+
+    vectors_sent = 2
+
+    def step(self, w: Tensor, state: Tracked) -> tuple[Tensor, Tracked]:
+        tracked, previous = state
+        w = self.mix(self.apply(w, tracked))
+        gradient = self.gradient(w)
+        return w, (self.mix(tracked) + (gradient - previous), gradient)
+
+    def symmetric_limit(self, least: float) -> float:
+        return 2.0 if least >= 0 else min(2.0, (1 - least**2) / -least)
+
+
+class AugDGM(_Tracking):
+    """Aug-DGM (Xu, Zhu, Soh and Xie, 2015): w ← W(w − lr·z) and z ← W(z + ∇_new − ∇_old)."""
+
+    vectors_sent = 2
+
+    def step(self, w: Tensor, state: Tracked) -> tuple[Tensor, Tracked]:
+        tracked, previous = state
+        w = self.mix(self.apply(w, tracked))
+        gradient = self.gradient(w)
+        return w, (self.mix(tracked + (gradient - previous)), gradient)
+
+    def symmetric_limit(self, least: float) -> float:
+        return 2.0 if least >= 0 else min(2.0, (1 + 1 / least) ** 2 / 2)
