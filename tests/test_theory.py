@@ -123,7 +123,7 @@ def test_fusion_gives_the_reference_estimate():
         )
         np.testing.assert_allclose(result.model.weight.detach(), [7 / 6, 1 / 3], rtol=1e-14)
     assert result.summary["fusion"] == {"raw": 15, "pairs": 14, "triangles": 12}
-    assert result.summary["costs"] == {"samples": 5, "scalars": 12}
+    assert result.summary["costs"] == {"samples": 5, "scalars": 12, "messages": 2, "bits": 12 * 64}
 
 
 def test_full_pairs_beat_raw_rows_once_there_are_more_rows_than_weights():

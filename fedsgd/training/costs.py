@@ -33,7 +33,10 @@ def costs(setup: Setup, steps: list[int]) -> pd.DataFrame:
     cooperation, counts = setup.recipe.cooperation, np.array(steps, dtype=float)
     # A sampler that has failed at its first batch would fail here again, and hide the first error.
     usage = usage_of(setup.problem, setup.sampler, counted=any(steps))
-    is_counted = is_current(cooperation, "scalars_sent", after=("step", "gather", "hop"))
+    is_counted = any(
+        is_current(cooperation, count, after=("step", "gather", "hop"))
+        for count in ("scalars_sent", "vectors_sent")
+    )
     numbers = cooperation.scalars_sent(counts, usage) if is_counted else np.nan
     rates = cooperation.link.traffic(8 * setup.problem.dtype.itemsize)
     return pd.DataFrame(

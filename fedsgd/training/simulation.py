@@ -187,6 +187,8 @@ class Simulation:
             )
         if "attack" in self.recipe.cooperation.link.effects and not self.recipe.fusion:
             advice = "The attack may be the cause, which a fusion such as Median withstands."
+        elif effects := self.recipe.cooperation.link.effects - {"fusion"}:
+            advice += f" The {min(effects)} may be the cause too."
         return DivergenceError(f"Training diverged at {place}: {cause} {advice}", step, run, agent)
 
     def output(self) -> Tensor:
