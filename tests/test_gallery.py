@@ -23,6 +23,19 @@ def assert_claims(name, curves):
         ends = final.query("steps >= 1e4").groupby("rule", sort=False)
         slopes = [np.polyfit(np.log(rows["steps"]), np.log(rows["regret"]), 1)[0] for _, rows in ends]
         assert slopes == pytest.approx([0.5, 0.98], abs=0.005)
+    if name == "heterogeneity":
+        msd = final["msd"].to_numpy().reshape(3, 3, 2)  # Local steps, method, heterogeneity.
+        assert (msd[..., 1] > 100 * msd[..., 0]).all()
+        assert (msd[2, 1] > 8 * msd[0, 1]).all()
+        assert (msd[2, 2] < msd[0, 2]).all()
+    if name == "compression":
+        whole, alone, feedback, ef21 = final["excess_risk"][:4]
+        assert (alone > 0.01, feedback < 3e-4 * alone, ef21 < 3 * whole) == (True, True, True)
+        assert final["bits"].iloc[3] == pytest.approx(0.1 * final["bits"].iloc[0], rel=0.1)
+    if name == "attacks":
+        honest, flipped, subtle = final["excess_risk"].to_numpy().reshape(5, 3).T
+        assert flipped[0] > 1 > 0.1 > flipped[1:].max()
+        assert honest.argmin() == subtle.argmin() == 0
     if name == "system_identification":
         assert final["excess_risk"].tolist() == pytest.approx([0.02, 0.7, 0.13, 0.2, 0.4], rel=0.4)
     if name == "distributed_svm":

@@ -72,7 +72,7 @@ class Link:
             )
 
     def notes(self) -> list[str]:
-        aim = "The fusion counts all messages equally, so where agents differ it need not reach the optimum."
+        aim = "A fusion other than the weighted sum need not reach the optimum, even without an attack."
         return [aim] * bool(self.fusion)
 
     def refuse(self, effects: set[str], reason: str) -> None:
