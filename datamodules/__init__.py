@@ -2,10 +2,12 @@
 
 from .autoregression import Autoregression, SystemIdentification
 from .preferences import Comparisons, Preferences
+from .preprocessing import Preprocessing
 from .processes import Process
 from .rows import Arrays, BreastCancer, LibSVM
 from .series import TimeSeries
 from .synthetic import SyntheticClasses, SyntheticLinear, SyntheticSigns
+from .table import Table
 
 __all__ = [
     "Arrays",
@@ -14,10 +16,12 @@ __all__ = [
     "Comparisons",
     "LibSVM",
     "Preferences",
+    "Preprocessing",
     "Process",
     "SyntheticClasses",
     "SyntheticLinear",
     "SyntheticSigns",
     "SystemIdentification",
+    "Table",
     "TimeSeries",
 ]

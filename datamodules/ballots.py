@@ -1,7 +1,6 @@
 """Counts who is preferred to whom, from PrefLib files, tables of pairs, or pairs in Python."""
 
 import re
-import unicodedata
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import combinations, product
@@ -14,7 +13,7 @@ from fedsgd import files
 from fedsgd.errors import SettingError
 from fedsgd.objective import FlatModel
 
-from .tables import read_cells
+from .sheets import Layout, open_sheet, refuse_look_alikes
 
 _BALLOT = re.compile(r"(\d+)\s*:((?:\s*(?:\d+|\{[\d,\s]*\})\s*(?:,|$))*)")
 _HEADERS = (("winner", "loser"), ("better", "worse"))
@@ -75,16 +74,7 @@ def _from_pairs(pairs: Any) -> Tally:
     ]:
         raise SettingError(f"Each preference must be a pair (better, worse), got {bad[0]!r}")
     items = dict.fromkeys(item for pair in listed for item in pair)
-    spellings: dict[str, Hashable] = {}
-    for item in items:
-        if (
-            first := spellings.setdefault(
-                unicodedata.normalize("NFKC", str(item)).casefold().strip(" ."), item
-            )
-        ) != item:
-            raise SettingError(
-                f"The items {first!r} and {item!r} look like one; spell them alike, or tell them apart"
-            )
+    refuse_look_alikes("items", items, "tell them apart")
     is_numbered = all(str(item).isdecimal() for item in items)
     return _tally(
         [(winner, loser, 1) for winner, loser in listed], sorted(items, key=int) if is_numbered else items, {}
@@ -103,13 +93,12 @@ def read_preferences(path: Path | None, pairs: Any) -> Tally:
         if line.strip() and line.lstrip()[0] != "#"
     ]
     if not lines or not re.match(r"\d+\s*:", lines[0][1]):
-        cells = read_cells("data.path", path)[0]
-        header = cells.iloc[0].str.lower().tolist()
-        if not (titles := next((pair for pair in _HEADERS if set(pair) <= set(header)), None)):
+        sheet = open_sheet("data.path", path, Layout(header=True))
+        if not (titles := next((pair for pair in _HEADERS if all(map(sheet.has_title, pair))), None)):
             raise SettingError(
                 f"data.path: {path} must be a PrefLib file, or a table with the heading winner,loser"
             )
-        rows = cells.iloc[1:, [header.index(title) for title in titles]].to_numpy().tolist()
+        rows = zip(*(map(str.strip, sheet.columns[sheet.titled(title)]) for title in titles), strict=True)
         return _from_pairs([row for row in rows if any(row)])
     ballots = list(_ballots(lines, path))
     stated = dict(re.findall(r"^#\s*NUMBER (ALTERNATIVES|VOTERS):\s*(\d+)", text, re.M))

@@ -1,9 +1,11 @@
 """A real time series, whose next value is predicted from the last few."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,7 +16,22 @@ from fedsgd.data import RowData, Rows
 from fedsgd.errors import SettingError
 from fedsgd.objective import FlatModel
 
-from .tables import read_columns
+from .sheets import Column, Layout, Markers, Sheet, listed, open_sheet, text_of
+
+
+def _refuse_split_decimals(sheet: Sheet) -> None:
+    """Two columns of whole numbers may be one with decimal commas, unless the first rises as times do."""
+    if (
+        sheet.separator != ","
+        or len(sheet.columns) != 2
+        or sheet.header is not None
+        or sheet.decimal == "point"
+    ):
+        return
+    if all(re.fullmatch(r"-?\d+|", cell.strip()) for cells in sheet.columns for cell in cells):
+        firsts = [int(cell) for cell in sheet.columns[0] if cell.strip()]
+        if any(later <= earlier for earlier, later in pairwise(firsts)):
+            raise sheet.error("has commas that may part columns or mark decimals; add a header")
 
 
 class TimeSeries(RowData):
@@ -24,13 +41,17 @@ class TimeSeries(RowData):
     `test_fraction` holds out the end. A window with a missing value is left out.
 
     Args:
-        path: A text file whose columns are parted by commas, semicolons, tabs or spaces.
+        path: A file in any of the formats of `Table`.
         target: The column's title, or its position from 0.
         lags: How many earlier values are features.
         columns: Other columns, whose earlier values are features too.
-        missing: Numbers that stand for a missing value, such as [-200].
+        missing: Numbers or words that stand for a missing value, such as [-200].
         standardize: Whether features get mean 0 and variance 1, and targets mean 0, on the training rows.
         test_fraction: The share of rows that is held out, from the end.
+        header: As for `Table`.
+        skip_lines: As for `Table`.
+        decimal: As for `Table`.
+        sheet: As for `Table`.
     """
 
     default_sampler = "Sequential"
@@ -41,11 +62,15 @@ class TimeSeries(RowData):
         target: int | str = -1,
         lags: int = 1,
         columns: Sequence[int | str] | int | str = (),
-        missing: float | Sequence[float] = (),
+        missing: Sequence[float | str] | float | str = (),
         standardize: bool = True,
         test_fraction: float = 0.0,
         agents: int | None = None,
         weights: Any = "rows",
+        header: bool | None = None,
+        skip_lines: int = 0,
+        decimal: Literal["point", "comma"] | None = None,
+        sheet: str | None = None,
     ) -> None:
         super().__init__(partition="contiguous", test_fraction=test_fraction, agents=agents, weights=weights)
         self.path, self.target, self.lags = (
@@ -53,17 +78,28 @@ class TimeSeries(RowData):
             target,
             checks.count("data.lags", lags),
         )
-        self.columns, self.missing = [columns] if isinstance(columns, int | str) else list(columns), missing
+        self.columns, self.missing = listed(columns), listed(missing)
+        self.header, self.skip_lines, self.decimal, self.sheet = header, skip_lines, decimal, sheet
         self.standardize = checks.switch("data.standardize", standardize)
 
     def held_out(self, rows: int, count: int, seed: int) -> np.ndarray:
         return np.arange(rows - count, rows)
 
+    def _values(self) -> tuple[np.ndarray, str]:
+        """The target's column and the others, with NaN for missing values and blank lines; and its title."""
+        wanted, markers = [self.target, *self.columns], Markers([text_of(marker) for marker in self.missing])
+        layout = Layout(self.header, self.skip_lines, self.decimal, self.sheet)
+        sheet = open_sheet("data.path", self.path, layout, wanted=wanted, markers=markers, keep_blank=True)
+        places = [sheet.place(column) for column in wanted]
+        if len(set(places)) < len(places):
+            raise sheet.error("has a column that is asked for twice")
+        sheet.refuse_totals()
+        _refuse_split_decimals(sheet)
+        values = np.column_stack([Column(sheet, place, markers).numbers() for place in places])
+        return values, sheet.titles[places[0]]
+
     def read(self) -> dict[str, Any]:
-        table = read_columns("data.path", self.path, [self.target, *self.columns])
-        values = table.mask(
-            table.isin(np.atleast_1d(checks.numbers("data.missing", self.missing)).tolist())
-        ).to_numpy()
+        values, title = self._values()
         values = values[: np.flatnonzero(~np.isnan(values[:, 0])).max(initial=-1) + 1]
         if len(values) <= self.lags:
             raise SettingError(f"data.lags is {self.lags}, but {self.path} has only {len(values)} values")
@@ -79,7 +115,7 @@ class TimeSeries(RowData):
         dropped = f" {(~is_whole).sum():,} more have a missing value, and are left out." * (
             not is_whole.all()
         )
-        notes = [f"Read {is_whole.sum():,} windows of {table.columns[0]}, which runs {span}.{dropped}"]
+        notes = [f"Read {is_whole.sum():,} windows of {title}, which runs {span}.{dropped}"]
         return {"features": features[is_whole], "targets": targets[is_whole], "notes": notes}
 
     def create(self, agents: int | None, seed: int) -> Rows:

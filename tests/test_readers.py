@@ -67,6 +67,7 @@ def test_sunspots_in_time_order(shared):
         ("1\t1,5\n2\t2\n3\t4\n4\t?\n5\t8\n6\t7\n7\t3\n", -1),
         (" 1  1.5\n 2  2\n 3  4\n 4  nan\n 5  8\n 6  7\n 7  3\n", "1"),
         (",0\n1,1.5\n2,2\n3,4\n4,\n5,8\n6,7\n7,3\n", -1),
+        ("Readings\n\nday,level\n1,1.5\n2,2\n3,4\n4,\n5,8\n6,7\n7,3\n", "level"),
         ("water level\n1.5\n2\n4\n\n8\n7\n3\n", 0),
         ("0,1\n1,1.5\n2,2\n3,4\n4,\n5,8\n6,7\n7,3\n", 1),
     ],
@@ -92,7 +93,7 @@ def test_a_series_is_split_in_time_and_scaled_by_its_past(saved):
 @pytest.mark.parametrize(
     ("text", "target", "message"),
     [
-        ("Readings\nday,level\n1,2\n2,3\n", "level", "title above"),
+        ("Readings\n1,2.5\n2,3\n3,4\n", 1, "title above"),
         ("level\n1,5\n2,5\n", "level", "decimal commas"),
         ("day,level\n1,2\n2,high\n", "level", "line 3 .* 'high'"),
         ("day,level\n1,2\n2,inf\n", "level", "line 3"),

@@ -64,11 +64,17 @@ class RowData(AgentData):
     def held_out(self, rows: int, count: int, seed: int) -> np.ndarray:
         return setup_generator(seed, "test").permutation(rows)[:count]
 
-    def split(self, rows: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    def split(self, rows: int, seed: int, owners: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The places of the training rows, and of those that `test_fraction` holds out."""
         is_held = np.zeros(rows, dtype=bool)
         if self.test_fraction:
             is_held[self.held_out(rows, max(1, round(self.test_fraction * rows)), seed)] = True
+            if owners is not None:
+                # An agent whose rows were all drawn keeps its first.
+                firsts = np.unique(owners, return_index=True)[1]
+                is_held[firsts[np.bincount(owners, ~is_held) == 0]] = False
+                if not is_held.any():
+                    raise SettingError("data.test_fraction holds out no row, since each agent must keep one")
             if is_held.all():
                 raise SettingError(f"data.test_fraction leaves none of the {rows} rows to train on")
         return np.flatnonzero(~is_held), np.flatnonzero(is_held)
@@ -80,11 +86,12 @@ class RowData(AgentData):
         test = (features[1], targets[1]) if len(targets) > 1 else None
         if self.test_fraction and test is not None:
             raise SettingError("data.test_fraction cannot be combined with a separate test set")
-        training, held = self.split(len(targets[0]), seed)
+        named = _names_and_codes("data.agent_ids", _ids(arrays, "")) if "agent_ids" in arrays else None
+        training, held = self.split(len(targets[0]), seed, named[1] if named else None)
         if len(held):
             test = (features[0][held], targets[0][held])
         partition = self._partition()
-        if "agent_ids" not in arrays:
+        if named is None:
             are_among = len(held) and held[0] < training[-1]
             deal = partition.deal(
                 targets[0][training].numpy(),
@@ -94,7 +101,7 @@ class RowData(AgentData):
                 test_places=training.searchsorted(held) if are_among else None,
             )
         elif partition.is_default:
-            deal = _named_owners(arrays, training, held, agents)
+            deal = _named_owners(arrays, *named, training, held, agents)
         else:
             raise SettingError(
                 "The data names each row's agent, so it takes no data.partition, sizes or size_spread"
@@ -111,7 +118,7 @@ class RowData(AgentData):
         )
 
 
-def _plain(value: Any) -> np.ndarray:
+def plain_array(value: Any) -> np.ndarray:
     return np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
 
 
@@ -130,7 +137,7 @@ def _checked(arrays: dict[str, Any]) -> tuple[list[Tensor], list[Tensor], list[s
         raise SettingError("data.test_agent_ids needs data.agent_ids and a separate test set")
     prefixes = ["", "test_"] if "test_features" in arrays else [""]
     features = [checks.numbers(f"data.{prefix}features", arrays[f"{prefix}features"]) for prefix in prefixes]
-    targets = [_plain(arrays[f"{prefix}targets"]) for prefix in prefixes]
+    targets = [plain_array(arrays[f"{prefix}targets"]) for prefix in prefixes]
     for prefix, rows, labels in zip(prefixes, features, targets, strict=True):
         if rows.ndim < 2 or not rows.size or rows.shape[1:] != features[0].shape[1:]:
             raise SettingError(
@@ -159,7 +166,7 @@ def _checked(arrays: dict[str, Any]) -> tuple[list[Tensor], list[Tensor], list[s
 
 
 def _ids(arrays: dict[str, Any], prefix: str) -> np.ndarray:
-    ids, rows = _plain(arrays[f"{prefix}agent_ids"]), len(arrays[f"{prefix}targets"])
+    ids, rows = plain_array(arrays[f"{prefix}agent_ids"]), len(arrays[f"{prefix}targets"])
     if ids.shape != (rows,):
         raise SettingError(
             f"data.{prefix}agent_ids must hold one id for each of the {rows} rows; its shape is {ids.shape}"
@@ -167,12 +174,16 @@ def _ids(arrays: dict[str, Any], prefix: str) -> np.ndarray:
     return ids
 
 
-def _named_owners(arrays: dict[str, Any], training: np.ndarray, held: np.ndarray, agents: int | None) -> Deal:
-    names, codes = _names_and_codes("data.agent_ids", _ids(arrays, ""))
+def _named_owners(
+    arrays: dict[str, Any],
+    names: np.ndarray,
+    codes: np.ndarray,
+    training: np.ndarray,
+    held: np.ndarray,
+    agents: int | None,
+) -> Deal:
     if agents not in (None, len(names)):
         raise SettingError(f"The data names {len(names)} agents, but data.agents or the graph has {agents}")
-    if len(empty := np.setdiff1d(codes, codes[training])):
-        raise SettingError(f"data.test_fraction leaves agent {names[empty[0]]} with no training rows")
     if "test_agent_ids" not in arrays:
         return Deal(codes[training], codes[held] if len(held) else None, [])
     test_ids = _ids(arrays, "test_")

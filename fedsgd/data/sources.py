@@ -18,6 +18,12 @@ Conversion = Callable[[Tensor, Tensor], Batch]
 ENDLESS_ROWS = 2**31
 
 
+def mean_and_deviation(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Over rows. A deviation that only rounding made is 0."""
+    mean, deviation = values.mean(0), values.std(0, correction=0)
+    return mean, torch.where(deviation <= 1e-14 * mean.abs(), 0, deviation)
+
+
 @dataclass
 class Rows:
     """Agent 0's rows, then agent 1's, and so on. `sizes` counts them, and `test` is held out.
@@ -58,8 +64,8 @@ class Rows:
 
     def standardiser(self) -> Callable[[Tensor], Tensor]:
         """A map that gives these rows' features mean 0 and variance 1. A constant one becomes 0."""
-        mean, deviation = self.features.mean(0), self.features.std(0, correction=0)
-        deviation = torch.where(deviation > 1e-14 * mean.abs(), deviation, torch.inf)
+        mean, deviation = mean_and_deviation(self.features)
+        deviation = torch.where(deviation > 0, deviation, torch.inf)
         return lambda features: (features - mean) / deviation
 
     def converted(self, convert: Conversion) -> "Rows":
