@@ -14,7 +14,7 @@ from .sheets import Column, Sheet, refuse_look_alikes
 
 _MOST_LEVELS = 1000
 _DATE = re.compile(
-    r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}.*|\d{1,2}:\d\d.*|\d{4}-\d\d|(\d{1,2}[ -])?\w{3,9}[ -](\d+, )?\d{4}"
+    r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}.*|.{0,20}\d:\d\d.*|\d{4}-\d\d|(\d{1,2}[ -])?\w{3,9}[ -](\d+, )?\d{4}"
 )
 _AMOUNT = re.compile(r"[(+−$€£¥ -]*\d[\d.,'\s]*(e[-+]?\d+)?[^\d+]{0,8}")
 

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
@@ -59,18 +59,14 @@ def _value(cell: Any, decimal: str = "point", may_group: bool = False) -> float:
     return float(text.replace(",", ".").replace("−", "-")) if _PLAIN[decimal].fullmatch(text) else np.nan
 
 
-def _marked(cells: Iterable[Any], decimal: str) -> list[str]:
+def _marked(cells: Iterable[Any], decimal: str) -> Iterator[str]:
     """The numbers that are written with this decimal mark."""
     mark, plain = _MARKS[decimal][0], _PLAIN[decimal]
-    return [
-        cell.strip()
-        for cell in cells
-        if isinstance(cell, str) and mark in cell and plain.fullmatch(cell.strip())
-    ]
+    return filter(plain.fullmatch, (cell.strip() for cell in cells if isinstance(cell, str) and mark in cell))
 
 
-def _shows_decimals(texts: list[str]) -> bool:
-    return not all(map(_DECIMALS_OR_THOUSANDS.fullmatch, texts))
+def _shows_decimals(cells: Iterable[Any], decimal: str) -> bool:
+    return not all(map(_DECIMALS_OR_THOUSANDS.fullmatch, _marked(cells, decimal)))
 
 
 def spelling(label: Hashable) -> str:
@@ -100,7 +96,7 @@ class Markers:
 
     @cached_property
     def values(self) -> np.ndarray:
-        return np.array([_value(text) for text in self.own])
+        return np.array([_value(text, decimal) for text in self.own for decimal in _MARKS])
 
 
 class Column:
@@ -126,7 +122,7 @@ class Column:
 
     @cached_property
     def _decimal(self) -> str:
-        return self._sheet.decimal or ("comma" if _marked(self._cells, "comma") else "point")
+        return self._sheet.decimal or ("comma" if any(_marked(self._cells, "comma")) else "point")
 
     @cached_property
     def _values(self) -> np.ndarray:
@@ -141,8 +137,9 @@ class Column:
             # As a float32, the marker -999.9 is another number.
             marks = marks.astype(self._cells.dtype) if self._cells.dtype.kind == "f" else marks
             return np.isnan(self._values) | np.isin(self._values, marks)
-        is_word = np.array([text.lower() in self._markers.words for text in self._texts], dtype=bool)
-        return is_word | np.isin(self._values, marks)
+        is_missing, words = np.isin(self._values, marks), np.flatnonzero(np.isnan(self._values))
+        is_missing[words] = [text_of(cell).lower() in self._markers.words for cell in self._cells[words]]
+        return is_missing
 
     def has_numbers(self) -> bool:
         return any(map(is_number, self._cells[~self._is_missing]))
@@ -176,17 +173,17 @@ class Column:
     def _sheet_shows(self, decimal: str) -> bool:
         sheet = self._sheet
         if decimal not in sheet.known:
-            sheet.known[decimal] = any(_shows_decimals(_marked(cells, decimal)) for cells in sheet.columns)
+            sheet.known[decimal] = any(_shows_decimals(cells, decimal) for cells in sheet.columns)
         return sheet.known[decimal]
 
     def _refuse_doubtful_mark(self) -> None:
         """Where all marks of a column are as in 1,234 or 1.234, the rest of the sheet must settle them."""
         own, other = self._decimal, "point" if self._decimal == "comma" else "comma"
-        if not (texts := _marked(self._cells, own)) or _shows_decimals(texts):
+        if not (text := next(_marked(self._cells, own), "")) or _shows_decimals(self._cells, own):
             return
         customary = "comma" if self._sheet.separator == ";" else "point"
         if self._sheet_shows(other) or not (own == customary or self._sheet_shows(own)):
             raise self._sheet.error(
-                f"has {texts[0]!r} in column {self.title!r}, whose {own} may mark decimals or thousands. "
+                f"has {text!r} in column {self.title!r}, whose {own} may mark decimals or thousands. "
                 "Give the decimal mark as data.decimal: point or comma."
             )

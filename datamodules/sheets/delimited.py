@@ -14,13 +14,12 @@ _SEPARATORS = ";\t,| "
 
 
 def _separator(text: str) -> str:
-    """The first mark that is on all of the first lines, or else on most: a title may lack it."""
+    """The mark that is on most of the first lines. A title may lack it, and any text may hold spaces."""
     unquoted = re.sub(r'"[^"]*"', "x", text[: 2**22])
     lines = [*islice((line.strip(" ") for line in unquoted.split("\n") if line.strip()), _SAMPLED_LINES)]
     counts = {mark: sum(mark in line for line in lines) for mark in _SEPARATORS}
-    on_all = [mark for mark in _SEPARATORS[:-1] if counts[mark] == len(lines)]
-    on_most = [mark for mark in _SEPARATORS if 2 * counts[mark] > len(lines)]
-    return next(iter(on_all + on_most), ",")
+    best = max(_SEPARATORS[:-1], key=counts.__getitem__)
+    return next((mark for mark in (best, " ") if 2 * counts[mark] > len(lines)), ",")
 
 
 def split_lines(where: str, text: str, skip_lines: int) -> tuple[list[list[str]], list[int], str]:

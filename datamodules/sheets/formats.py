@@ -47,8 +47,11 @@ def _worksheets(contents: io.BytesIO) -> dict[str, pd.DataFrame]:
 def _worksheet_rows(setting: str, path: Path, layout: Layout) -> list[Row]:
     book = _parsed(setting, path, "a spreadsheet", _worksheets)
     if layout.sheet is None:
-        names = [name for name, cells in book.items() if min(cells.shape) > 1]
-        names = names or [name for name, cells in book.items() if cells.size] or [*book][:1]
+        # A sheet of notes has one column, or one line.
+        spans = {
+            name: min((cells != "").any(axis=axis).sum() for axis in (0, 1)) for name, cells in book.items()
+        }
+        names = [name for name in book if spans[name] >= min(2, max(spans.values()))]
     else:
         names = [name for name in book if name == str(layout.sheet)]
     if len(names) != 1:

@@ -107,9 +107,9 @@ def rectangle(where: str, rows: list[Row], numbers: list[int], has_header: bool)
         place = next(place for place, length in lengths.items() if length != usual)
         fault = "lacks a value" if lengths[place] < usual else "has too many values"
         raise SettingError(
-            f"{where} is not a table: line {numbers[place]} of it {fault}, with {lengths[place]} where others "
-            f"have {usual}. Is there a title above it (give data.skip_lines), a note below it, or are there "
-            "decimal commas?"
+            f"{where} is not a table: line {numbers[place]} of it {fault}, with {lengths[place]} where "
+            f"others have {usual}. Is there a title above it (give data.skip_lines), a note below it, or "
+            "are there decimal commas?"
         )
     checks.fits_in_memory(f"{where}, as a table,", 16 * len(rows) * width, "Use fewer rows or columns.")
     cells = np.full((len(rows), width), "", dtype=object, order="F")
