@@ -38,8 +38,8 @@ class MultitaskDiffusion(NetworkMethod):
         self.topology.undirected(len(weights), self.seed)  # It refuses a graph that has no one Laplacian.
         super().prepare(weights)
         # η·L = strength·(I − W). Stability needs lr·η·λmax(L) < 2, and the default takes a quarter of that.
-        self._strength = self.coupling * (1 + int(self.lengths.max()))
-        if steepest := self._strength * (1 - self.combination.least_eigenvalue):
+        self.strength = self.coupling * (1 + int(self.lengths.max()))
+        if steepest := self.strength * (1 - self.combination.least_eigenvalue):
             self.largest_lr = 1 / (2 * steepest)
 
     def examine(self, problem: Problem) -> None:
@@ -50,4 +50,4 @@ class MultitaskDiffusion(NetworkMethod):
 
     def step(self, w: Tensor, state: None) -> tuple[Tensor, None]:
         adapted = self.adapt(w)
-        return self.apply(adapted, self._strength * (adapted - self.mix(adapted))), state
+        return self.apply(adapted, self.strength * (adapted - self.mix(adapted))), state

@@ -75,20 +75,20 @@ class LMS:
 
         variances = np.broadcast_to(self._colour.variances, self._features)
         self._variances = scale * np.append(variances, [1.0] * bias)
-        self._curvatures = self._variances + l2
-        if self._curvatures.min() <= 0:
+        self.curvatures = self._variances + l2
+        if self.curvatures.min() <= 0:
             raise SettingError("A feature has no variance, so there is no single optimum; give a positive l2")
         # Var(h_m²), which a constant feature lacks, less what the sum over all coordinates holds of it.
         self._own_noise = self._variances**2 * np.append(np.ones(self._features), [-1.0] * bias)
-        self._truths = self._turned(np.pad(truths, ((0, 0), (0, int(bias)))))
+        self._truths = self.turned(np.pad(truths, ((0, 0), (0, int(bias)))))
         self._are_alike = bool((truths == truths[0]).all())
         # Alike agents need one row between them, so that their number costs nothing.
         self._truths = self._truths[:1] if self._are_alike else self._truths
-        self._shrink = self._variances / self._curvatures
-        self._optimum = self._shrink * self._over_agents(self._truths, self._shares)
+        self._shrink = self._variances / self.curvatures
+        self.turned_optimum = self._shrink * self._over_agents(self._truths, self._shares)
         self._noise_shares = np.full(len(shares), 1 / len(shares)) if alone else self._shares**2
 
-    def _turned(self, w: np.ndarray) -> np.ndarray:
+    def turned(self, w: np.ndarray) -> np.ndarray:
         """Weights in the coordinates of the covariance's axes."""
         axes, width = self._colour.axes, self._features
         return w if axes is None else np.concatenate([w[..., :width] @ axes, w[..., width:]], axis=-1)
@@ -100,10 +100,19 @@ class LMS:
         """The variance of one sample's gradient along each axis, from those squares of truth − w."""
         return self._variances * (squares @ self._variances)[..., None] + self._own_noise * squares
 
+    def gradient_moments(self, means: np.ndarray, variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each agent's mean gradient and its noise's variances, for turned weights with these moments."""
+        gradients = self.curvatures * means - self._variances * self._truths
+        of_row = (
+            self._row_noise((self._truths - means) ** 2 + variances) + self._noise_variance * self._variances
+        )
+        of_arrival = gradients**2 + self.curvatures**2 * variances
+        return gradients, self._sampling.row_factor * of_row + self._sampling.arrival_factor * of_arrival
+
     @cached_property
     def row_constants(self) -> Constants:
         """ν, δ, and the noise of a single sample from any agent, in closed form."""
-        misses, shares = self._truths - self._optimum, self._shares
+        misses, shares = self._truths - self.turned_optimum, self._shares
         growth = self._row_noise(np.ones_like(self._variances))
         between = (self._variances * (misses - self._over_agents(misses, shares))) ** 2
         at_optimum = self._over_agents(growth * misses**2 + between, shares).sum()
@@ -112,7 +121,7 @@ class LMS:
             float(np.linalg.norm(growth * self._over_agents(misses, shares))),
             at_optimum + self._noise_variance * self._variances.sum(),
         )
-        return Constants(float(self._curvatures.min()), float(self._curvatures.max()), row)
+        return Constants(float(self.curvatures.min()), float(self.curvatures.max()), row)
 
     @cached_property
     def constants(self) -> Constants:
@@ -121,11 +130,11 @@ class LMS:
 
     def _losses(self, lr: float) -> np.ndarray:
         """The share of its own mean square that each coordinate loses in a step."""
-        return 2 * lr * self._curvatures - lr**2 * self._second_order
+        return 2 * lr * self.curvatures - lr**2 * self._second_order
 
     @cached_property
     def _second_order(self) -> np.ndarray:
-        sampling, squares = self._sampling, self._curvatures**2
+        sampling, squares = self._sampling, self.curvatures**2
         noise = sampling.row_factor * self._own_noise + sampling.arrival_factor * squares
         return squares + self._noise_shares.sum() * noise
 
@@ -137,7 +146,7 @@ class LMS:
     @cached_property
     def stability_limit(self) -> float:
         """The mean square error stays bounded exactly for the step sizes below this."""
-        pole = 2 / (self._second_order / self._curvatures).max() * (1 - 1e-14)
+        pole = 2 / (self._second_order / self.curvatures).max() * (1 - 1e-14)
         if self._feedback(pole) < 1:
             return float(pole)
         return brentq(lambda lr: self._feedback(lr) - 1, pole * 1e-30, pole, xtol=1e-300, rtol=1e-14)
@@ -151,23 +160,23 @@ class LMS:
             raise NoTheory(
                 f"lr is {lr:g}, and the mean square is stable only below {self.stability_limit:.6g}"
             )
-        aims = self._shrink * self._truths if self._alone else self._optimum[None]
+        aims = self._shrink * self._truths if self._alone else self.turned_optimum[None]
         errors, misses = aims - start, self._truths - aims
-        pulls = self._curvatures * aims - self._variances * self._truths
+        pulls = self.curvatures * aims - self._variances * self._truths
         mean = partial(self._over_agents, shares=self._noise_shares)
         rows, arrivals = lr**2 * self._sampling.row_factor, lr**2 * self._sampling.arrival_factor
         sensed = self._noise_shares.sum() * self._noise_variance * self._variances
         steady = rows * (self._row_noise(mean(misses**2)) + sensed) + arrivals * mean(pulls**2)
-        crossed = 2 * rows * mean(misses * errors), -2 * arrivals * self._curvatures * mean(pulls * errors)
-        return steady, *crossed, errors, self._optimum - aims
+        crossed = 2 * rows * mean(misses * errors), -2 * arrivals * self.curvatures * mean(pulls * errors)
+        return steady, *crossed, errors, self.turned_optimum - aims
 
     def steady_state(self, lr: float) -> SteadyState:
-        forcing, *_, offsets = self._forcing(lr, self._optimum)
+        forcing, *_, offsets = self._forcing(lr, self.turned_optimum)
         losses, variances = self._losses(lr), self._variances
         coupling = lr**2 * self._noise_shares.sum() * self._sampling.row_factor
         total = variances @ (forcing / losses) / (1 - self._feedback(lr))
         squares = (forcing + coupling * variances * total) / losses + (offsets**2).mean(0)
-        return SteadyState(float(squares.sum()), float(self._curvatures @ squares / 2))
+        return SteadyState(float(squares.sum()), float(self.curvatures @ squares / 2))
 
     def _recursion(self, lr: float, start: np.ndarray) -> tuple[np.ndarray, Callable, Callable]:
         """A state, the linear map that advances it by a step, and one that reads its MSD and excess risk.
@@ -182,7 +191,7 @@ class LMS:
         def summed(values: np.ndarray) -> np.ndarray:
             return np.bincount(group.ravel(), values)[:, None]
 
-        variances, curvatures = self._variances[first, None], self._curvatures[first, None]
+        variances, curvatures = self._variances[first, None], self.curvatures[first, None]
         kept, spread = 1 - self._losses(lr)[first, None], summed(self._variances)
         coupled = lr**2 * self._noise_shares.sum() * self._sampling.row_factor * variances
         shared, own = summed(self._variances * crossed), summed(self._own_noise * crossed + pulled)
@@ -205,10 +214,10 @@ class LMS:
     def curve(self, lr: float, steps: ArrayLike, start: ArrayLike | None = None) -> pd.DataFrame:
         """`step`, `msd`, `excess_risk` and `regret` after each of `steps`, from `start` or from zero."""
         counts = np.atleast_1d(checks.steps("steps", steps))
-        w = np.zeros_like(self._optimum) if start is None else checks.vector("start", start)
-        if w.shape != self._optimum.shape:
-            raise SettingError(f"start must hold {len(self._optimum)} weights, not {len(w)}")
-        state, advance, read = self._recursion(lr, self._turned(w))
+        w = np.zeros_like(self.turned_optimum) if start is None else checks.vector("start", start)
+        if w.shape != self.turned_optimum.shape:
+            raise SettingError(f"start must hold {len(self.turned_optimum)} weights, not {len(w)}")
+        state, advance, read = self._recursion(lr, self.turned(w))
         groups = len(state) // 2 - 1
         if groups > _POWERS_UP_TO and counts.max() * (groups + 2000) > _STEPWISE_WORK:
             raise NoTheory(

@@ -17,6 +17,9 @@ from fedsgd.theory.constants import row_constants
 from fedsgd.theory.forms import linear_form, probes, squares
 from fedsgd.theory.landscape import require_affordable
 from fedsgd.theory.lms import LMS
+from fedsgd.theory.network.agent_risks import GaussianAgents, RowAgents
+from fedsgd.theory.network.prediction import NetworkPrediction, require_small
+from fedsgd.theory.network.recursions import Recursion
 from fedsgd.theory.newton import Curvature
 from fedsgd.theory.optimum import Optimum, has_pieces
 from fedsgd.theory.problem import Problem
@@ -134,13 +137,28 @@ class Outlook:
         source, pooling = self.problem.precise, self.pooling
         if self.sampling.chains or pooling.walk:
             raise NoTheory("the bounds need independent samples, and these follow a Markov chain")
+        if pooling.network:
+            raise NoTheory("the bounds cover no network")
         if not pooling.is_direct:
             raise NoTheory("the bounds cover no local steps, partial participation or server_lr")
         are_alike = source.agents == 1 or getattr(source, "alike", False)
         weights = self.problem.weights.numpy()
         return step_constants(self.row_constants(), self.sampling, weights, are_alike, pooling.alone)
 
-    def _predictor(self) -> LMS | Approximation:
+    def _on_network(self, recursion: Recursion) -> NetworkPrediction:
+        if self.sampling.chains:
+            raise NoTheory("on a network it needs independent samples, and these follow a Markov chain")
+        size, work = len(self.optimum), self._work
+        require_small(recursion, *((size, 1) if self._lms else (1, size)), work)
+        if self._lms:
+            return NetworkPrediction(GaussianAgents(self._lms), recursion, True, work)
+        risk, sizes = self._risk(), self.problem.rows.sizes
+        risks = RowAgents(risk, self.optimum, sizes, len(recursion.law), self.sampling, work)
+        return NetworkPrediction(risks, recursion, isinstance(self.problem.precise, Rows), work)
+
+    def _predictor(self) -> LMS | Approximation | NetworkPrediction:
+        if self.pooling.network:
+            return self._on_network(self.pooling.network)
         if self._lms and self.pooling.is_direct:
             return self._lms
         require_affordable(len(self.optimum), self._work)
@@ -150,6 +168,11 @@ class Outlook:
     @property
     def initial_msd(self) -> float:
         return (self.start - self.optimum).square().sum().item()
+
+    def kind(self, lr: float) -> str:
+        """Whether the steady state is exact or approximate."""
+        predictor = self.predictor()
+        return predictor.kind_at(lr) if isinstance(predictor, NetworkPrediction) else predictor.kind
 
     def steady_state(self, lr: float) -> SteadyState:
         return self.predictor().steady_state(lr)
@@ -182,6 +205,8 @@ class Outlook:
         with suppress(NoTheory):
             if isinstance(predictor := self.predictor(), Approximation):
                 return predictor.landscape.curvatures[0].item(), predictor.landscape.curvatures[-1].item()
+            if isinstance(predictor, NetworkPrediction):
+                return float(predictor.curvatures.min()), float(predictor.curvatures.max())
         return self.row_constants().nu, self.row_constants().delta
 
     def resolution(self, lr: float, steady_msd: float) -> SteadyState:

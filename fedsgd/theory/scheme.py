@@ -9,6 +9,7 @@ import numpy as np
 from fedsgd.chains import Chain
 from fedsgd.errors import FedSGDError
 from fedsgd.theory.bounds import Constants
+from fedsgd.theory.network.recursions import Recursion
 
 
 class NoTheory(FedSGDError):
@@ -56,6 +57,7 @@ class Pooling:
 
     Agents may instead work `alone`. Or a `cohort` of them, drawn at random, takes `local_steps`, and
     their fused change is multiplied by `gain`. Or the one that a `walk` visits takes a step.
+    Or all step, and mix over a `network`.
     """
 
     alone: bool = False
@@ -63,11 +65,12 @@ class Pooling:
     local_steps: int = 1
     gain: float = 1.0
     walk: Chain | None = None
+    network: Recursion | None = None
 
     @property
     def is_direct(self) -> bool:
         """Whether a step is one of SGD on fresh, independent noise from each agent."""
-        return self.cohort is None and self.local_steps == self.gain == 1 and self.walk is None
+        return self.cohort is None and self.local_steps == self.gain == 1 and not (self.walk or self.network)
 
     @property
     def speed(self) -> float:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from fedsgd import checks
 from fedsgd.data import AgentData
 from fedsgd.theory import LMS, Constants, NoTheory, Plan, SteadyState
+from fedsgd.theory.network.prediction import NetworkPrediction
 from fedsgd.theory.outlook import WORK, Outlook
 from fedsgd.theory.planning import predicted_plan
 from fedsgd.theory.problem import Model
@@ -39,6 +40,7 @@ class Analysis:
         lr: That of the settings, or the one that training would choose.
         kind: Whether the predictions are exact or approximate.
         steady: The predicted steady state at `lr`.
+        network: For a network method, the `steady_squared_bias` within it, and the `small_step_msd`.
         steady_bound: The bounds on it.
         target: The value that `target_metric` is to reach.
         guaranteed: A step size and a number of steps that are sure to reach it.
@@ -60,6 +62,7 @@ class Analysis:
     lr: float | None = None
     kind: str | None = None
     steady: SteadyState | None = None
+    network: dict[str, float] = field(default_factory=dict)
     steady_bound: SteadyState | None = None
     guaranteed: Plan | None = None
     predicted: Plan | None = None
@@ -103,6 +106,8 @@ class Analysis:
             },
             f"Steady state at lr {self.lr or 0:g}": {
                 str(self.kind): errors(self.steady),
+                "squared bias in the msd": self.network.get("steady_squared_bias"),
+                "msd to first order": self.network.get("small_step_msd"),
                 "bound": errors(self.steady_bound),
             },
             f"To bring {self.target_metric} down to {self.target or 0:.6g}": {
@@ -146,14 +151,18 @@ def _add_bounds(analysis: Analysis, outlook: Outlook, target: float) -> None:
 def _add_predictions(analysis: Analysis, outlook: Outlook, target: float) -> None:
     if (predictor := _attempt(analysis, "prediction", outlook.predictor)) is None:
         return
-    analysis.kind = predictor.kind
-    if isinstance(predictor, LMS):
-        analysis.stability_limit = predictor.stability_limit
+    if isinstance(predictor, NetworkPrediction):
+        analysis.kind, analysis.curvatures = "approximate", outlook.curvature_range()
+    elif isinstance(predictor, LMS):
+        analysis.kind, analysis.stability_limit = predictor.kind, predictor.stability_limit
     else:
+        analysis.kind = predictor.kind
         analysis.curvatures, analysis.optimum_noise = outlook.curvature_range(), predictor.noise_trace
         analysis.small_step_limit = predictor.largest_lr if predictor.is_noisy else None
     if lr := analysis.lr:
         analysis.steady = _attempt(analysis, "prediction at this lr", lambda: outlook.steady_state(lr))
+        if analysis.steady and isinstance(predictor, NetworkPrediction):
+            analysis.kind, analysis.network = predictor.kind_at(lr), predictor.parts(lr)
     analysis.predicted = _attempt(
         analysis,
         "predicted way to the target",

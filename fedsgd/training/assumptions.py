@@ -8,13 +8,44 @@ from dataclasses import replace
 
 import torch
 
-from fedsgd.cooperation import Alone, Centralized, Cooperation, Federated, LeastSquaresFusion, TokenWalk
+from fedsgd.cooperation import (
+    DGD,
+    EXTRA,
+    NEXT,
+    Alone,
+    AugDGM,
+    Centralized,
+    Cooperation,
+    Diffusion,
+    DIGing,
+    ExactDiffusion,
+    Federated,
+    Gossip,
+    LeastSquaresFusion,
+    MultitaskDiffusion,
+    NetworkMethod,
+    PushSum,
+    TokenWalk,
+)
 from fedsgd.data import Endless
 from fedsgd.samplers import Bernoulli, FullBatch, Markov, MiniBatch, Queue, Sampler, Sequential
+from fedsgd.theory.network.recursions import Method, Recursion
 from fedsgd.theory.problem import Problem
 from fedsgd.theory.scheme import NoTheory, Pooling, Sampling
 from fedsgd.training.recipe import Recipe
 from fedsgd.training.rule import UpdateRule, beyond_plain_steps
+
+_METHODS: dict[type, Method] = {
+    DGD: "dgd",
+    Diffusion: "atc",
+    PushSum: "atc",  # Where its u stays 1.
+    MultitaskDiffusion: "multitask",
+    EXTRA: "extra",
+    ExactDiffusion: "exact_diffusion",
+    DIGing: "diging",
+    NEXT: "next",
+    AugDGM: "aug_dgm",
+}
 
 
 def _uncovered(part: object) -> NoTheory:
@@ -37,6 +68,21 @@ def sampling(sampler: Sampler, problem: Problem) -> Sampling:
     raise _uncovered(sampler)
 
 
+def _recursion(method: NetworkMethod) -> Recursion:
+    combination = method.combination
+    if combination.period > 1:
+        raise NoTheory("it covers no graph that varies in time")
+    if combination.by_columns and not combination.is_doubly_stochastic:
+        raise NoTheory("it covers PushSum only where the rows of its matrix sum to 1 too")
+    return Recursion(
+        method.order if isinstance(method, Diffusion) else _METHODS[type(method)],  # type: ignore[arg-type]
+        combination.matrices[0],
+        method.law,
+        method.scales.double().numpy(),
+        method.strength if isinstance(method, MultitaskDiffusion) else 0.0,
+    )
+
+
 def pooling(cooperation: Cooperation) -> Pooling:
     is_single = cooperation.agents == 1
     if type(cooperation) is Centralized:
@@ -53,6 +99,10 @@ def pooling(cooperation: Cooperation) -> Pooling:
         if not torch.allclose(aims, cooperation.weights.double(), rtol=1e-6, atol=0):
             raise NoTheory("without reweight, the token minimises another risk than the one measured")
         return Pooling(walk=None if is_single else cooperation.chain)
+    if isinstance(cooperation, NetworkMethod) and type(cooperation) in _METHODS:
+        return Pooling(network=None if is_single else _recursion(cooperation))
+    if type(cooperation) is Gossip:
+        raise NoTheory("Gossip takes no gradient steps")
     if type(cooperation) is LeastSquaresFusion:
         raise NoTheory("LeastSquaresFusion reaches the optimum in one step")
     raise _uncovered(cooperation)

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 
 from fedsgd.theory import LMS, NoTheory
+from fedsgd.theory.approximation import Approximation
+from fedsgd.theory.network.prediction import NetworkPrediction
 from fedsgd.theory.outlook import Outlook
 from fedsgd.theory.scheme import probing
 from fedsgd.training import assumptions
@@ -84,12 +86,16 @@ class Forecast:
         if isinstance(predictor, LMS):
             self.summary["stability_limit"] = predictor.stability_limit
         steady = outlook.steady_state(lr)._asdict()
-        if not isinstance(predictor, LMS) and predictor.is_sampled:
+        if isinstance(predictor, Approximation) and predictor.is_sampled:
             self._remarks.append("The prediction is worked out on a sample of the rows.")
-        self.summary |= {"kind": predictor.kind} | {f"steady_{name}": value for name, value in steady.items()}
+        kind = outlook.kind(lr)
+        self.summary |= {"kind": kind} | {f"steady_{name}": value for name, value in steady.items()}
+        if isinstance(predictor, NetworkPrediction):
+            self.summary |= predictor.parts(lr)
         with self._noting("predicted transient"):
-            return self._add(predictor.kind, outlook.curve(lr, self._steps))
-        self._add(f"steady_{predictor.kind}", steady)
+            curve = outlook.curve(lr, self._steps)
+            return self._add(curve.attrs.get("kind", kind), curve)
+        self._add(f"steady_{kind}", steady)
 
     def _bound(self, outlook: Outlook, lr: float) -> None:
         constants = outlook.constants()
