@@ -79,6 +79,16 @@ def _whole_rows(records: Records, needed: Sequence[Field], files_are_agents: boo
     return is_whole
 
 
+def _refuse_new_labels(target: Field, own: np.ndarray, apart: np.ndarray) -> None:
+    """A test file that codes its labels in another way would otherwise only lower the accuracy."""
+    if new := sorted(set(target.values[apart]) - set(target.values[own])):
+        label = text_of(new[0])
+        raise SettingError(
+            f"data.test_path has the label {label!r}, which data.path lacks. Code the labels alike, or "
+            f"leave those rows out with data.missing {target.title}={label}."
+        )
+
+
 class Table(RowData):
     """A table with one row for each sample. Text columns become one feature for each level.
 
@@ -257,6 +267,8 @@ class Table(RowData):
         plan.fit([x.values[training] for x in fields], standardize, self.impute)
         # The test files' rows come last.
         features = np.split(plan.features([x.values[is_kept] for x in fields]), [len(own)])
+        if target.is_text or self.positive:
+            _refuse_new_labels(target, own, apart)
         coded = self._coded_targets(target.values[is_kept], plan)
         targets = np.split(coded, [len(own)])
         notes = [table_notes.of_rows("rows", sheets, ~is_test, is_kept, needed)]

@@ -213,6 +213,11 @@ def test_decimal_marks(text, decimal, number):
         (CLEAN, {"agent_column": "site", "agents": 3}, "names 2 agents"),
         (CLEAN, {"agent_column": "age", "test_fraction": 0.5}, "holds out no row"),
         (CLEAN, {"test_path": "table.csv"}, "twice"),
+        (
+            CLEAN,
+            {"test_path": FRAME.replace("yes", "y"), "positive": "yes"},
+            "label 'y', which data.path lacks",
+        ),
         ("a,b,y\n1,?,1\n,2,1\n", {}, r"no complete row.* 1 in column 'b' \(as '\?'\)"),
     ],
 )

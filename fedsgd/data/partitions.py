@@ -169,7 +169,7 @@ class Partition:
         what = "labels" if edges is None else "quantile bins of the target"
         notes = [f"Each of {len(counts):,} {what} is shared out in Dirichlet({alpha:g}) proportions."]
         if filled := _fill_empty_agents(owners, agents, random):
-            notes.append(f"That left {filled:,} agents with no rows, so each took one row from another.")
+            notes.append(f"That left {filled:,} of the agents empty, so each took one row from another.")
         return owners, notes
 
 
