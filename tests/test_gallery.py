@@ -19,6 +19,12 @@ def assert_claims(name, curves):
     if name.startswith("lms"):
         rows = curves.query("step > 0")
         assert ((rows["msd"] - rows["msd_exact"]).abs() < 4 * rows["msd_stderr"]).all()
+    if name == "network_bias":
+        assert (final["msd"] > 1e-3).tolist() == [True] * 3 + [False] * 3
+        np.testing.assert_allclose(final["msd"], final["msd_approximate"], rtol=0.1)
+    if name == "network_connectivity":
+        assert final["msd"].is_monotonic_decreasing
+        assert ((final["msd"] - final["msd_exact"]).abs() < 4 * final["msd_stderr"]).all()
     if name == "regret":
         ends = final.query("steps >= 1e4").groupby("rule", sort=False)
         slopes = [np.polyfit(np.log(rows["steps"]), np.log(rows["regret"]), 1)[0] for _, rows in ends]

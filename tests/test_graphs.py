@@ -72,6 +72,8 @@ def test_real_graphs_that_cannot_be_used_say_why(shared, name, radius, message):
         "a\t0\t0\nb\t3\t4\nc\t6\t8",
         "x,y\n0,0\n3,4\n6,8\n",
         "x y z\n0 0 1\n0 3 5\n0 6 9\n",
+        "y;warmth;x;id\n8,5;20;6;9\n0,5;21;0;7\n4,5;19;3;8\n",
+        "7;0,5;0\n8;3,5;4\n9;6,5;8\n",
         "# metres\n0.1 0.2\n3.1 4.2\n6.1 8.2\n",
     ],
 )
@@ -88,6 +90,7 @@ def test_positions_link_up_to_the_radius_and_are_never_taken_for_edges(saved, te
         ("id x y\n1 0 0\n2 nan 1\n", "line 3"),
         ("1 0 0\n1 1 1\n", "comes twice"),
         ("source,target\n1,2\n2,3\n", "edge list"),
+        ("id,x\n1,0\n2,1\n", "columns x and y"),
         ("x y\n", "no nodes"),
     ],
 )

@@ -14,6 +14,7 @@ from fedsgd.graphs.families import pairs_within
 
 _HEADINGS = (("source", "target"), ("from", "to"), ("src", "dst"), ("node1", "node2"))
 _COORDINATE = re.compile(r"(.*[\W_])?([xyz]|lat|latitude|lon|lng|long|longitude)([\W_].*)?", re.IGNORECASE)
+_NAME = re.compile(r".*(id|name|node|label)", re.IGNORECASE)
 _NEEDS_RADIUS = "If these are positions, give cooperation.radius"
 
 #: The cells of each line, by its number.
@@ -33,13 +34,18 @@ def _node(cell: str) -> int | str:
     return cell
 
 
+def _is_fraction(cell: str) -> bool:
+    number = _number(cell.replace(",", "."))
+    return number is not None and not number.is_integer()
+
+
 def _rows(text: str) -> Rows:
     rows = {}
     for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
         line = re.sub(r"\{.*\}$", "", line)  # networkx writes an edge's attributes there.
-        cells = [
-            cell.strip('" ') for cell in re.split(r"[,;\t]" if re.search(r"[,;\t]", line) else r"\s+", line)
-        ]
+        # Beside semicolons or tabs, a comma is a decimal mark or part of a name.
+        separator = next((mark for mark in ";\t," if mark in line), None)
+        cells = [cell.strip('", \t') for cell in line.rstrip(";,").split(separator)]
         if any(cells) and not line.startswith(("#", "%")):
             rows[number] = cells
     return rows
@@ -52,15 +58,22 @@ def _titled_places(rows: Rows) -> list[int] | None:
     return titles and [header.index(title) for title in titles]
 
 
+def _refuse_matrix(rows: Rows) -> None:
+    is_square = len(rows) > 2 and {len(cells) for cells in rows.values()} == {len(rows)}
+    if is_square and (len(rows) > 3 or {_node(cell) for cells in rows.values() for cell in cells} <= {0, 1}):
+        raise ValueError(
+            "it looks like a matrix. List the edges, or give it as cooperation.matrix "
+            f"(for a walk, cooperation.transition). {_NEEDS_RADIUS}"
+        )
+
+
 def _refuse_positions(rows: Rows) -> None:
     """Lines of `id x y` would pass for edges with weights."""
     lines = list(rows.values())
     if len(lines) < 2 or min(map(len, lines)) < 2:
         return
     is_titled = any(map(_COORDINATE.fullmatch, lines[0])) and _number(lines[1][1]) is not None
-    has_fractions = any(
-        isinstance(_node(x), str) and _number(x) is not None for line in lines for x in line[:2]
-    )
+    has_fractions = any(_is_fraction(cell) for line in lines for cell in line[:2])
     is_listing = (
         all(len(line) > 2 and None not in map(_number, line[1:3]) for line in lines)
         and len({line[0] for line in lines}) == len(lines)
@@ -72,47 +85,49 @@ def _refuse_positions(rows: Rows) -> None:
         )
 
 
+def _position_columns(rows: Rows) -> tuple[int | None, list[int]]:
+    """Where the names are, if anywhere, and the coordinates. A heading is taken out of `rows`."""
+    first = rows[min(rows)]
+    if all(_number(cell) is None for cell in first):
+        del rows[min(rows)]
+        places = [place for place, title in enumerate(first) if _COORDINATE.fullmatch(title)]
+        if len(places) not in (2, 3):
+            raise ValueError("its heading must name the columns x and y, and perhaps z and id")
+        return next((place for place, title in enumerate(first) if _NAME.fullmatch(title)), None), places
+    has_fraction = any(_is_fraction(cells[0]) for cells in rows.values())
+    is_named = len(first) > 2 and not has_fraction
+    if len(first) - is_named not in (2, 3):
+        raise ValueError("without a heading, a line must be `x y`, `name x y` or `name x y z`")
+    return 0 if is_named else None, list(range(is_named, len(first)))
+
+
 def _within(rows: Rows, radius: float) -> nx.Graph:
-    """Each line holds two or three coordinates, perhaps after the node's name."""
     if _titled_places(rows):
         raise ValueError("its heading is that of an edge list, which takes no cooperation.radius")
-    first = next(iter(rows.values()), [""])
-    header = rows.pop(min(rows)) if rows and all(_number(cell) is None for cell in first) else []
-    if not rows:
-        return nx.Graph()
-    names = [_node(cells[0]) for cells in rows.values()]
-    if header:
-        is_named = len(first) > 2 and not _COORDINATE.fullmatch(header[0])
-    else:
-        is_named = len(first) > 2 and all(isinstance(x, int) or _number(x) is None for x in names)
-    points = {number: [_number(cell) for cell in cells[is_named:]] for number, cells in rows.items()}
-    for number, point in points.items():
-        is_whole = len(rows[number]) == len(first) and len(point) in (2, 3)
+    width = len(next(iter(rows.values()), []))
+    name_place, places = _position_columns(rows) if rows else (None, [])
+    points = {}
+    for number, cells in rows.items():
+        point = [_number(cell.replace(",", ".")) for place, cell in enumerate(cells) if place in places]
+        is_whole = max(*places, name_place or 0) < len(cells) <= width
         if not is_whole or not np.isfinite(np.array(point, dtype=float)).all():
-            raise ValueError(
-                f"line {number} must be `x y`, `x y z`, `name x y` or `name x y z`, like all others"
-            )
-    graph = nx.empty_graph(nodes := names if is_named else range(len(names)))
-    if len(graph) < len(nodes):
-        raise ValueError(
-            "a name comes twice in its first column. If that is a coordinate, add the heading x,y,z"
-        )
-    graph.add_edges_from(
-        (nodes[k], nodes[other]) for k, other in pairs_within(np.array([*points.values()]), radius)
-    )
+            raise ValueError(f"line {number} must have {width} cells, with a number for each coordinate")
+        if (name := number if name_place is None else _node(cells[name_place])) in points:
+            raise ValueError(f"the name {name} comes twice. If that is a coordinate, add the heading x,y,z")
+        points[name] = point
+    if not points:
+        return nx.Graph()
+    graph = nx.empty_graph(nodes := list(range(len(points)) if name_place is None else points))
+    pairs = pairs_within(np.array([*points.values()]), radius)
+    graph.add_edges_from((nodes[one], nodes[other]) for one, other in pairs)
     return graph
 
 
 def _edge_list(rows: Rows, directed: bool) -> nx.Graph:
-    is_square = len(rows) > 2 and {len(cells) for cells in rows.values()} == {len(rows)}
-    if is_square and (len(rows) > 3 or {_node(cell) for cells in rows.values() for cell in cells} <= {0, 1}):
-        raise ValueError(
-            "it looks like a matrix. List the edges, or give it as cooperation.matrix "
-            f"(for a walk, cooperation.transition). {_NEEDS_RADIUS}"
-        )
     if places := _titled_places(rows):
         del rows[min(rows)]
     else:
+        _refuse_matrix(rows)
         _refuse_positions(rows)
         places = [0, 1]
     edges = {}

@@ -148,7 +148,8 @@ class Outlook:
     def _on_network(self, recursion: Recursion) -> NetworkPrediction:
         if self.sampling.chains:
             raise NoTheory("on a network it needs independent samples, and these follow a Markov chain")
-        size, work = len(self.optimum), self._work
+        # Each step size is solved anew, and a plan tries several.
+        size, work = len(self.optimum), min(self._work, 2 * WORK)
         require_small(recursion, *((size, 1) if self._lms else (1, size)), work)
         if self._lms:
             return NetworkPrediction(GaussianAgents(self._lms), recursion, True, work)
