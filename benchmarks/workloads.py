@@ -9,9 +9,9 @@ import torch
 from benchmarks.baselines import table
 from fedsgd.cooperation import Federated, TokenWalk
 from fedsgd.datamodules import Arrays, SyntheticLinear
-from fedsgd.models import LinearRegression, LinearSVM, LogisticRegression
+from fedsgd.models import LinearRegression, LinearSVM, LogisticRegression, SoftmaxRegression
 from fedsgd.optim import GradientDescent, ProjectedSubgradient
-from fedsgd.samplers import Bernoulli
+from fedsgd.samplers import Bernoulli, MiniBatch
 from fedsgd.training import MSD
 
 
@@ -57,6 +57,20 @@ def fedavg(agents: int, rows: int, features: int, cohort: int, local_steps: int)
     )
 
 
+def softmax(agents: int, rows: int, features: int, classes: int, batch: int, local_steps: int) -> dict[str, Any]:
+    generator = np.random.default_rng(0)
+    inputs = generator.normal(size=(agents * rows, features)).astype(np.float32)
+    labels = (inputs @ generator.normal(size=(features, classes))).argmax(-1)
+    return {
+        "model": SoftmaxRegression(bias=False).float(),
+        "data": Arrays(inputs, labels, agents=agents, partition="contiguous"),
+        "sampler": MiniBatch(batch),
+        "optimizer": GradientDescent(lr=0.01),
+        "cooperation": Federated(local_steps),
+        "metrics": {"distance": MSD(torch.zeros(classes * features))},
+    }
+
+
 WORKLOADS: dict[str, Callable[..., dict[str, Any]]] = {
-    w.__name__: w for w in (stream, montecarlo, token, fedavg)
+    w.__name__: w for w in (stream, montecarlo, token, fedavg, softmax)
 }

@@ -1,7 +1,9 @@
 """A model as a function of one vector of weights, and its risk on weighted rows."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -9,12 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
+from fedsgd.engines import trees
+from fedsgd.engines.workload import Workload, workload_of
 from fedsgd.errors import SettingError
 
 T = TypeVar("T")
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 _CHUNK = 2**19  # Rows times models that are evaluated at once.
+_CHUNK_VALUES = 2**23  # And the most intermediate values that they may have.
 
 
 def split(w: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
@@ -29,10 +34,10 @@ def join(pieces: Sequence[Tensor]) -> Tensor:
 
 def over_rows(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """`function` on each row. Python's `if` on a tensor defeats vmap, and then a plain loop serves."""
-    try:
-        return vmap(function)(*tensors)
-    except RuntimeError:
-        return torch.stack([function(*rows) for rows in zip(*tensors, strict=True)])
+    if len(tensors[0]) > 1:
+        with contextlib.suppress(RuntimeError):
+            return vmap(function)(*tensors)
+    return torch.stack([function(*rows) for rows in zip(*tensors, strict=True)])
 
 
 def copy_of(module: nn.Module) -> nn.Module:
@@ -79,6 +84,7 @@ class FlatModel:
         self.attributes = tuple(dict(vars(p)) for p in trainable.values())
         self.size = sum(shape.numel() for shape in self.shapes)
         self.dtype = next(iter(trainable.values())).dtype
+        self._row_workloads: dict[torch.Size, Workload] = {}
 
     @property
     def l2(self) -> float:
@@ -111,15 +117,28 @@ class FlatModel:
     def output(self, w: Tensor, features: Tensor) -> Any:
         return self.at(w, lambda: self.module(features))
 
+    def row_workload(self, features: Tensor) -> Workload:
+        """What one more of these rows adds to the cost of `forward`."""
+        if (shape := features.shape[1:]) not in self._row_workloads:
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                two, three = (workload_of(partial(self.module, features[[0] * n])) for n in (2, 3))
+            self._row_workloads[shape] = Workload(*(b - a for a, b in zip(two, three, strict=True)))
+        return self._row_workloads[shape]
+
     def loss(self, output: Any, targets: Tensor) -> Tensor:
         return (self._loss or self.module.loss)(output, targets)  # type: ignore[operator]
 
     def loss_gradient(self, w: Tensor, features: Tensor, targets: Tensor) -> Tensor:
         """The gradient of the batch's mean loss, without the penalty."""
         parameters = [piece.detach().requires_grad_() for piece in split(w, self.shapes)]
+
+        def differentiate() -> tuple[Tensor | None, ...]:
+            # Inside `holding`, since a checkpointed layer calls its `forward` again on the way back.
+            loss = self.loss(self.module(features), targets)
+            return torch.autograd.grad(loss, parameters, allow_unused=True)
+
         with torch.enable_grad():
-            loss = self.holding(parameters, lambda: self.loss(self.module(features), targets))
-        slopes = torch.autograd.grad(loss, parameters, allow_unused=True)
+            slopes = self.holding(parameters, differentiate)
         return join(
             [torch.zeros_like(p) if g is None else g for p, g in zip(parameters, slopes, strict=True)]
         )
@@ -159,8 +178,21 @@ class Risk:
         """Up to `count` row numbers, evenly spaced."""
         return torch.linspace(0, self.rows - 1, min(count, self.rows), dtype=torch.float64).long()
 
+    @property
+    def row_work(self) -> int:
+        """About how many multiplications the model makes for each row."""
+        return max(self.model.size, self.model.row_workload(self.features).multiplications)
+
+    @cached_property
+    def rows_at_once(self) -> int:
+        return max(1, _CHUNK_VALUES // max(1, self.model.row_workload(self.features).values))
+
     def output(self, w: Tensor) -> Any:
-        return self.model.output(w, self.features)
+        outputs = [self.model.output(w, rows) for rows in self.features.split(self.rows_at_once)]
+        if len(outputs) == 1:
+            return outputs[0]
+        leaves = zip(*(trees.flatten(output).values() for output in outputs), strict=True)
+        return trees.rebuild(outputs[0], map(torch.cat, leaves))
 
     def mean(self, values: Tensor) -> Tensor:
         """The weighted mean of one value for each row."""
@@ -175,7 +207,11 @@ class Risk:
         return self.mean(over_rows(self.model.loss, output[:, None], self.targets[:, None]))
 
     def mean_loss(self, w: Tensor) -> Tensor:
-        return self.model.at(w, lambda: self._loss_of(self.model.module(self.features)))
+        if self.rows <= self.rows_at_once:
+            return self.model.at(w, lambda: self._loss_of(self.model.module(self.features)))
+        shares, chunks = self.row_shares(), torch.arange(self.rows).split(self.rows_at_once)
+        losses = [shares[rows].sum() * self.within(rows).mean_loss(w) for rows in chunks if shares[rows].any()]
+        return torch.stack(losses).sum()
 
     def penalty(self, w: Tensor) -> Tensor:
         return self.model.l2 / 2 * w.square().sum(-1)
@@ -186,5 +222,5 @@ class Risk:
     @torch.no_grad()
     def for_each(self, function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
         """A scalar function of w for every row of `stack`, a few rows at a time to bound memory."""
-        at_once = max(1, _CHUNK // self.rows)
+        at_once = max(1, min(_CHUNK, self.rows_at_once) // self.rows)
         return torch.cat([over_rows(function, chunk) for chunk in stack.to(self.model.dtype).split(at_once)])

@@ -17,7 +17,7 @@ class RunSettings:
         runs: Monte-Carlo repeats on the same problem.
         seed: Fixes the problem and every draw.
         points: How many evenly spaced steps are logged, besides step 0.
-        engine: auto takes fused, unless the step cannot be compiled faithfully.
+        engine: auto takes the one that should be fastest, of those that run the step faithfully.
         device: auto takes a GPU, if there is one and the job is large enough to finish sooner there.
         dtype: By default the model's own.
         metrics: A list of standard metrics' names, or of (name, metric) pairs. By default all that apply.
@@ -27,7 +27,7 @@ class RunSettings:
     runs: int = 1
     seed: int = 0
     points: int = 100
-    engine: Literal["auto", "fused", "eager"] = "auto"
+    engine: Literal["auto", "fused", "batched", "eager"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Any = None
     metrics: Any = None
@@ -37,10 +37,10 @@ class RunSettings:
             setattr(self, name, checks.count(name, getattr(self, name), least=int(name != "seed")))
         if min(self.points, self.steps) > MAX_POINTS:
             raise SettingError(f"points must be at most {MAX_POINTS:,}, got {self.points:,}")
-        checks.choice("engine", self.engine, ("auto", "fused", "eager"))
+        checks.choice("engine", self.engine, ("auto", "fused", "batched", "eager"))
         checks.choice("device", self.device, ("auto", "cpu", "cuda"))
-        if (self.engine, self.device) == ("eager", "cuda"):
-            raise SettingError("The eager engine runs on the CPU; leave out either engine or device")
+        if self.engine in ("batched", "eager") and self.device == "cuda":
+            raise SettingError(f"The {self.engine} engine runs on the CPU; leave out either engine or device")
         if self.dtype is not None:
             self.dtype = checks.choice(
                 "dtype", str(self.dtype).removeprefix("torch."), ("float32", "float64")

@@ -8,9 +8,12 @@ from .linear import (
     RobustRegression,
     SoftmaxRegression,
 )
+from .neural import MLP, ConvNet
 from .ranking import Ranking
 
 __all__ = [
+    "MLP",
+    "ConvNet",
     "LinearModel",
     "LinearRegression",
     "LinearSVM",

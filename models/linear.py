@@ -8,6 +8,13 @@ from fedsgd import checks
 from fedsgd.errors import SettingError
 
 
+def check_sizes(model: nn.Module, **found: int | None) -> None:
+    """Refuse data whose sizes are not those that the model was given."""
+    for name, size in found.items():
+        if (given := getattr(model, name)) not in (None, size):
+            raise SettingError(f"model.{name} is {given}, but the data has {size}")
+
+
 class LinearModel(nn.Module):
     """The score hᵀw + b, in float64 and zero at first. A subclass adds `loss`, and may set `task`.
 
@@ -36,9 +43,7 @@ class LinearModel(nn.Module):
 
     def build(self, features: int, classes: int | None) -> None:
         """Create the weights, unless they exist already."""
-        for name, given, found in (("features", self.features, features), ("classes", self.classes, classes)):
-            if given not in (None, found):
-                raise SettingError(f"model.{name} is {given}, but the data has {found}")
+        check_sizes(self, features=features, classes=classes)
         if self.weight is None:
             outputs = (classes,) if classes and self.task == "multiclass" else ()
             self.weight = nn.Parameter(self._zero.new_zeros((*outputs, features)))

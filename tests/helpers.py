@@ -4,10 +4,11 @@ import torch
 
 import fedsgd
 from fedsgd.datamodules import Arrays, SyntheticLinear
-from fedsgd.engines import Table
+from fedsgd.engines import Table, each, when
 from fedsgd.engines.base import EagerEngine
+from fedsgd.engines.batched import BatchedEngine
 from fedsgd.engines.fused import FusedEngine
-from fedsgd.engines.primitives import SharedTable
+from fedsgd.engines.primitives import SharedTable, machine
 from fedsgd.models import LinearRegression
 
 
@@ -18,17 +19,31 @@ def run_on(engine, function, *inputs, runs=1, seed=0):
     def program():
         output.write(0, function(*(table.read(0) for table in tables)))
 
-    runner = (
-        EagerEngine(program, runs, seed)
-        if engine == "eager"
-        else FusedEngine(program, runs, seed, {"f": function})
-    )
+    if engine == "eager":
+        runner = EagerEngine(program, runs, seed)
+    else:
+        runner = (FusedEngine if engine == "fused" else BatchedEngine)(program, runs, seed, {"f": function})
     runner()
     return fedsgd.engines.trees.map_tree(lambda _, leaf: leaf[:, 0], output.contents(runner.memory))
 
 
 def assert_compiles_right(function, *inputs, **tolerances):
     expected, actual = (run_on(engine, function, *inputs) for engine in ("eager", "fused"))
+    torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
+
+
+def assert_batches_right(function, *inputs, **tolerances):
+    """In two runs of three turns each, whose real inputs all differ. The second turn sits out."""
+
+    def in_lanes(*values):
+        def turn(k):
+            own = [x * (1 - (k + 3 * machine().run) / 16) if x.is_floating_point() else x for x in values]
+            alone = function(*own)
+            return alone, when(k != 1, lambda _: function(*(x.flip(0) if x.dim() else x for x in own)), alone)
+
+        return function(*values), each(3, turn)
+
+    expected, actual = (run_on(engine, in_lanes, *inputs, runs=2) for engine in ("eager", "batched"))
     torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
 
 

@@ -1,4 +1,4 @@
-"""The central test: fused and eager agree, over a table that crosses all the parts."""
+"""The central test: the three engines agree, over a table that crosses all the parts."""
 
 import itertools
 from functools import partial
@@ -100,7 +100,9 @@ def parts(model, sampler, optimizer, cooperation):
 
 
 def assert_engines_agree(**settings):
-    assert_same_weights(train(engine="fused", **settings), train(engine="eager", **settings))
+    expected = train(engine="eager", **settings)
+    for engine in ("fused", "batched"):
+        assert_same_weights(train(engine=engine, **settings), expected)
 
 
 @pytest.mark.parametrize("row", all_pairs(), ids="-".join)

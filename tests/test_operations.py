@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import assert_compiles_right, run_on
+from helpers import assert_batches_right, assert_compiles_right, run_on
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
@@ -263,6 +263,12 @@ def random_pair(shape, dtype=torch.float64):
 def test_operations_match_torch(name, shape):
     tolerance = 1e-6 if name == "conversion" else 1e-11
     assert_compiles_right(CASES[name], *random_pair(shape), rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_operations_match_torch_in_lanes(name):
+    tolerance = 1e-6 if name == "conversion" else 1e-11
+    assert_batches_right(CASES[name], *random_pair((4, 7)), rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize("name", ["functions", "arithmetic", "reductions", "products", "loss gradients"])

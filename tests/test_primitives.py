@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import assert_compiles_right, run_on
+from helpers import assert_batches_right, assert_compiles_right, run_on
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -58,7 +58,13 @@ def test_random_programs_agree(moves, kept, size):
     assert_compiles_right(*program_of(moves, kept, size), rtol=1e-10, atol=1e-10)
 
 
-@pytest.mark.parametrize("engine", ["eager", "fused"])
+@settings(max_examples=15)
+@given(**PROGRAMS)
+def test_random_programs_agree_in_lanes(moves, kept, size):
+    assert_batches_right(*program_of(moves, kept, size), rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize("engine", ["eager", "batched", "fused"])
 class TestMeaning:
     @pytest.mark.parametrize(("count", "expected"), [(0, [0, 1]), (-3, [0, 1]), (1, [1, 1]), (10, [55, 89])])
     def test_a_loop_takes_its_count_at_run_time(self, engine, count, expected):

@@ -12,6 +12,8 @@
 | scatter | base, offsets, values | strides, add | base, with values[i] put or added at those places |
 | pointwise | operands | name, … | one operation on operands of equal shape |
 | reduce | operand | name | sum, prod, max or min over the trailing dimensions |
+| call | operands | call | a whole ATen operation, which only the batched engine records |
+| output | call | place | one of the tensors that it gives |
 | read, write | row[, value] | column | ordered effects on a table |
 | loop | count, starts | region | carries that the region's `yields` replace each turn |
 | each | count | region | independent turns, whose `emit`s are stacked or summed |

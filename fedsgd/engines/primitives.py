@@ -57,6 +57,13 @@ class Memory(dict[Column, Tensor]):
         return torch.zeros(self.runs, padded, dtype=column.dtype)[:, :size]
 
 
+def required(value: Tensor, condition: Tensor, message: str) -> Tensor:
+    """`value`, but the run stops with `message` where the condition is false."""
+    if not condition.all():
+        raise FedSGDError(f"The step stopped because {message}.")
+    return value
+
+
 class Machine:
     """Does each primitive at once, in Python, for one run. This defines what the primitives mean."""
 
@@ -94,10 +101,7 @@ class Machine:
         return values[row].clone()
 
     def require(self, value: Tensor, condition: Tensor, message: str) -> Tensor:
-        """`value`, but the run stops with `message` where the condition is false."""
-        if not condition.all():
-            raise FedSGDError(f"The step stopped because {message}.")
-        return value
+        return required(value, condition, message)
 
     def branching(self, function: Callable[[T], T], carry: T) -> T:
         return trees.copied(function(carry))

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -34,7 +35,7 @@ _IGNORES_VALUES = frozenset(
 _DIVISIONS = frozenset({"div", "floor_divide", "remainder", "fmod"})
 _ALSO_DECOMPOSED = frozenset(
     {"_log_softmax", "_softmax", "gelu", "leaky_relu", "elu", "hardtanh"}
-    | {"native_layer_norm", "native_group_norm", "norm"}
+    | {"native_layer_norm", "native_group_norm", "native_batch_norm", "norm"}
     | {"select_scatter", "repeat", "embedding", "isinf", "logaddexp", "lerp", "exp2"}
 )
 
@@ -71,10 +72,52 @@ def count_of_changes(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def _tensors_in(values: Any) -> list[Tensor]:
+def tensors_in(values: Any) -> list[Tensor]:
     if isinstance(values, Tensor):
         return [values]
-    return [t for value in values for t in _tensors_in(value)] if isinstance(values, tuple | list) else []
+    return [t for value in values for t in tensors_in(value)] if isinstance(values, tuple | list) else []
+
+
+def is_composite(func: Any) -> bool:
+    """Whether torch itself does this operation by calling others."""
+    return func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def vmapped(function: Callable[..., list[Tensor]], operands: Sequence[Tensor], count: int) -> list[Tensor]:
+    """`torch.vmap` without its costly front end. An operand with one row serves all `count` of them."""
+    level = _functorch._vmap_increment_nesting(count, "error")
+    try:
+        rows = (x[0] if x.shape[0] == 1 else _functorch._add_batch_dim(x, 0, level) for x in operands)
+        return [_functorch._remove_batch_dim(output, level, count, 0) for output in function(*rows)]
+    finally:
+        _functorch._vmap_decrement_nesting()
+
+
+def _batch_norm_in_training(
+    x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, _: bool, momentum: float, eps: float
+) -> Any:
+    """torch's own changes the running statistics, though its schema says that it changes nothing."""
+    outputs = aten.native_batch_norm(x, weight, bias, None, None, True, momentum, eps)
+    count = x.numel() // x.shape[1]
+    mean += momentum * (outputs[1] - mean)
+    variance += momentum * ((outputs[2] ** -2 - eps).clamp(min=0) * (count / (count - 1)) - variance)
+    return outputs
+
+
+class DispatchMode(TorchDispatchMode):
+    """While active, its `__torch_dispatch__` is given each ATen operation."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing here runs under torch.compile, and the guard against it is slow.
+
+    @staticmethod
+    def arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """All of the operation's arguments by name, in their order and with their defaults."""
+        return {
+            entry.name: args[place] if place < len(args) else kwargs.get(entry.name, entry.default_value)
+            for place, entry in enumerate(func._schema.arguments)
+        }
 
 
 @dataclass
@@ -87,8 +130,10 @@ class _Storage:
     rows_taken: list["_Storage"] = field(default_factory=list)
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(DispatchMode):
     """While active, turns each ATen operation on placeholders into nodes of `graph`."""
+
+    dtypes: tuple[torch.dtype, ...] = DTYPES
 
     def __init__(self, filler: float) -> None:
         """Real placeholders hold `filler`. Two traces with unlike fillers differ if one leaks into Python."""
@@ -97,10 +142,6 @@ class Recorder(TorchDispatchMode):
         self.graph = Graph()
         self._storages: dict[int, _Storage] = {}
         self._memories: dict[tuple[int, torch.dtype], Tensor] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing here runs under torch.compile, and the guard against it is slow.
 
     def _storage(self, tensor: Tensor, born: Region | None = None) -> _Storage:
         key = storage_id(tensor)
@@ -151,7 +192,7 @@ class Recorder(TorchDispatchMode):
         return self.graph.add("memory", (), tuple(flat.shape), flat.dtype, flat)
 
     def _node(self, tensor: Tensor) -> Node:
-        if tensor.dtype not in DTYPES or tensor.layout != torch.strided or not tensor.is_cpu:
+        if tensor.dtype not in self.dtypes or tensor.layout != torch.strided or not tensor.is_cpu:
             raise Untraceable(f"it uses a {tensor.dtype} tensor ({tensor.layout}, on {tensor.device})")
         if not tensor.numel():
             raise Untraceable("it uses a tensor with no elements")
@@ -177,12 +218,13 @@ class Recorder(TorchDispatchMode):
 
     def _bind(self, tensor: Tensor, node: Node) -> Tensor:
         """Make `node` the value of a tensor that fills its storage."""
-        if tensor.dtype not in DTYPES or not tensor.is_cpu:
+        if tensor.dtype not in self.dtypes or not tensor.is_cpu:
             raise Untraceable(f"it makes a {tensor.dtype} tensor on {tensor.device}")
         order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
         node = self.graph.broadcast(self.graph.cast(node, tensor.dtype), tuple(tensor.shape))
         self._storage(tensor, self.graph.region).node = self.graph.permute(node, order)
-        tensor.detach().fill_(self._filler if tensor.is_floating_point() else self._filler > 0)
+        filler = self._filler if tensor.is_floating_point() else self._filler > 0
+        tensor.detach().copy_(torch.tensor(filler, dtype=torch.float64))
         return tensor
 
     def _assign(self, target: Tensor, source: Tensor) -> Tensor:
@@ -229,19 +271,26 @@ class Recorder(TorchDispatchMode):
         if func.is_view or name == "_unsafe_view":
             views = func(*args, **kwargs)
             # `to` and `reshape` are declared as views, but they copy when they have to.
-            if all(storage_id(view) == storage_id(args[0]) for view in _tensors_in(views)):
+            if all(storage_id(view) == storage_id(args[0]) for view in tensors_in(views)):
                 return views
             return self._decompose(func, args, kwargs)
+        if name == "native_batch_norm" and args[5] and args[3] is not None:
+            with self:
+                return _batch_norm_in_training(*args)
         if func._schema.is_mutable:
             return self._mutate(func, name, args, kwargs)
-        inputs = _tensors_in([*args, *kwargs.values()])
+        inputs = tensors_in([*args, *kwargs.values()])
         if name in _IGNORES_VALUES or not any(map(self.is_traced, inputs)):
             outputs = func(*args, **kwargs)
-            for output in _tensors_in(outputs):
+            for output in tensors_in(outputs):
                 self._storage(output.zero_() if "empty" in name else output, self.graph.region)
             return outputs
         if name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose"):
             raise Untraceable("it needs a tensor's value as a plain Python number")
+        return self._compute(func, name, args, kwargs)
+
+    def _compute(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Record a pure operation on traced values."""
         if func.namespace == "aten" and name in RULES:
             return self._lower(func, name, args, kwargs)
         return self._decompose(func, args, kwargs)
@@ -252,7 +301,7 @@ class Recorder(TorchDispatchMode):
         target = kwargs.pop("out", args[0] if name.endswith("_") else None)
         pure_name = name.replace("__i", "__") if name.startswith("__") else name.removesuffix("_")
         if not isinstance(target, Tensor) or not hasattr(aten, pure_name):
-            raise Untraceable(f"the fused engine has no rule for {func}")
+            raise Untraceable(f"it calls {func}, which has no form that leaves its operands alone")
         with self:
             value = getattr(aten, pure_name)(*args, **kwargs)
         if value.shape != target.shape or not torch.can_cast(value.dtype, target.dtype):
@@ -260,8 +309,7 @@ class Recorder(TorchDispatchMode):
         return self._assign(target, value)
 
     def _lower(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        schema = func._schema.arguments
-        values = [*args, *(kwargs.get(entry.name, entry.default_value) for entry in schema[len(args) :])]
+        schema, values = func._schema.arguments, list(self.arguments(func, args, kwargs).values())
         for entry, value in list(zip(schema, values, strict=True))[_arity(name) :]:
             if value != entry.default_value:
                 raise Untraceable(f"the fused engine has no rule for {name} with {entry.name}={value}")
@@ -274,7 +322,7 @@ class Recorder(TorchDispatchMode):
             examples[1] = self._example(args[1], 1)
         outputs = func(*examples, **kwargs)
         nodes = RULES[name](self.graph, outputs, *operands)
-        for output, node in zip(_tensors_in(outputs), trees.flatten(nodes).values(), strict=True):
+        for output, node in zip(tensors_in(outputs), trees.flatten(nodes).values(), strict=True):
             self._bind(output, node)
         return outputs
 
@@ -291,5 +339,5 @@ class Recorder(TorchDispatchMode):
             if outputs is NotImplemented:
                 raise Untraceable(f"the fused engine has no rule for {func}")
             # A decomposition may hand back its input where the real operation makes a new tensor.
-            inputs = {storage_id(tensor) for tensor in _tensors_in([*args, *kwargs.values()])}
+            inputs = {storage_id(tensor) for tensor in tensors_in([*args, *kwargs.values()])}
             return trees.map_tree(lambda _, x: x.clone() if storage_id(x) in inputs else x, outputs)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from fedsgd.engines import trees
@@ -50,10 +51,10 @@ class _Path:
 class Tracer(Machine):
     tracing = True
 
-    def __init__(self, watch: Watch, filler: float) -> None:
+    def __init__(self, watch: Watch, recorder: Recorder) -> None:
         super().__init__(Memory(0))
         self.watch = watch
-        self.recorder = Recorder(filler)
+        self.recorder = recorder
         self.graph = self.recorder.graph
         self._path: _Path | None = None
         self._branches = 0
@@ -256,8 +257,20 @@ class _PythonBoundary(TorchFunctionMode):
 
 
 @contextmanager
+def _plain_kernels() -> Iterator[None]:
+    """Recurrent layers and attention as ordinary operations, not as kernels with a hidden workspace."""
+    enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.mkldnn.enabled = enabled
+
+
+@contextmanager
 def _recording(tracer: Tracer) -> Iterator[None]:
     with (
+        _plain_kernels(),
         unswallowed(),
         running_on(tracer),
         math_on_numbers(tracer.watch.math_imports),
@@ -267,9 +280,9 @@ def _recording(tracer: Tracer) -> Iterator[None]:
         yield
 
 
-def trace(program: Callable[[], None], seed: Tensor, watch: Watch, filler: float) -> Graph:
+def trace(program: Callable[[], None], seed: Tensor, watch: Watch, recorder: Recorder) -> Graph:
     """Record one call of `program`. Whatever it did to the watched Python state is undone."""
-    tracer = Tracer(watch, filler)
+    tracer = Tracer(watch, recorder)
     try:
         with _recording(tracer):
             tracer.seed = tracer.read_shared(seed, 0)

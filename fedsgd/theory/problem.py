@@ -15,6 +15,7 @@ from fedsgd.data.gaussian import GaussianRegression
 from fedsgd.errors import SettingError
 from fedsgd.objective import FlatModel, Loss, Risk, copy_of
 from fedsgd.optim import Constraint
+from fedsgd.parts import called_with
 from fedsgd.samplers import MiniBatch, Sampler
 from fedsgd.theory.forms import probes
 from fedsgd.theory.model_checks import check_model, refuse_gradient_hooks
@@ -29,7 +30,17 @@ _STAND_IN_VALUES = 2**22
 
 def _task(model: Model) -> str | None:
     task = getattr(model.func if isinstance(model, partial) else model, "task", None)
-    return task and checks.choice("model.task", task, ("regression", "binary", "multiclass"))
+    return task and checks.choice("model.task", task, ("regression", "binary", "multiclass", "auto"))
+
+
+def _task_of_targets(source: Rows | Endless) -> str:
+    """Class labels are text, or two values, or whole numbers that each turn up often."""
+    labels = source.labels()
+    if isinstance(source, Endless) or source.label_names:
+        return "regression" if labels is None else "multiclass"
+    assert labels is not None
+    are_few = len(labels) ** 2 <= len(source.targets) and labels.equal(labels.round())
+    return "multiclass" if len(labels) == 2 or (len(labels) > 2 and are_few) else "regression"
 
 
 def _class_labels(source: Rows | Endless, task: str | None) -> Tensor | None:
@@ -60,6 +71,8 @@ def _own_module(model: Model, source: Rows | Endless, features: int) -> nn.Modul
     if isinstance(model, nn.Module):
         refuse_gradient_hooks(model)
         return copy_of(model)
+    if _task(model) == "auto":  # Its `build` is told the sizes, once the targets have settled the task.
+        return model()
     labels = None if _task(model) == "regression" else source.labels()
     sizes = {"features": features, "classes": None if labels is None else len(labels)}
     given = {key for key, value in getattr(model, "keywords", {}).items() if value is not None}
@@ -106,13 +119,17 @@ class Problem:
             module = _own_module(model, source, features).cpu()
             # Only the finished module can tell its task: a function that makes one does not show it.
             self.task = _task(module)
+            if self.task == "auto":
+                self.task = module.task = _task_of_targets(source)  # type: ignore[assignment]
+                self.notes.append(f"The targets are taken for {self.task}; model.task overrides that.")
             if self.task and getattr(source, "width", None):
                 raise SettingError(
                     f"{type(data).__name__} gives pairs of items, which need the model Ranking"
                 )
             self.labels = _class_labels(source, self.task)
             if callable(build := getattr(module, "build", None)):
-                build(features, None if self.labels is None else len(self.labels))
+                classes = None if self.labels is None else len(self.labels)
+                called_with(build, features, classes, shape=tuple(source.examples().features.shape[1:]))
         refuse_gradient_hooks(module)
 
         own_dtype = FlatModel(module, loss).dtype

@@ -11,6 +11,7 @@ from fedsgd.data.dependent import Cursor
 from fedsgd.engines import Draw, Table, branching, each, loop, when
 from fedsgd.engines.primitives import machine
 from fedsgd.engines.replicas import Replicas
+from fedsgd.engines.torch_draws import drawing_from
 from fedsgd.engines.watch import Unwatched
 from fedsgd.errors import SettingError
 from fedsgd.optim import Constraint
@@ -97,7 +98,12 @@ class StreamLearner(Unwatched):
 
     def _over_batch(self, w: Tensor, agent: Tensor, indices: Tensor, draw: Draw) -> Tensor:
         batch = self._batch(w, agent, indices, draw)
-        return branching(lambda _: self.model.loss_gradient(w, *batch), torch.zeros_like(w))
+
+        def differentiate(_: Tensor) -> Tensor:
+            with drawing_from(lambda: draw.at("model", indices[0])):
+                return self.model.loss_gradient(w, *batch)
+
+        return branching(differentiate, torch.zeros_like(w))
 
     def _over_all_rows(self, w: Tensor, agent: Tensor, draw: Draw) -> Tensor:
         rows, chunk = self.source.rows(agent), self._chunk
@@ -112,7 +118,7 @@ class StreamLearner(Unwatched):
 
     def apply(self, w: Tensor, gradient: Gradient, slot: Tensor | int = 0) -> Tensor:
         def update(stepper: Stepper, x: Tensor) -> Tensor:
-            return stepper(x, gradient.value, self.step, self.settings)
+            return stepper(x, gradient.value, self.step, self.settings, slot)
 
         return when(gradient.arrived, partial(self.optimizers.use, slot, update), w)
 

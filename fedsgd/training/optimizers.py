@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedsgd.engines import Draw, draw
+from fedsgd.engines.scalars import tensor_of
+from fedsgd.engines.torch_draws import drawing_from
 from fedsgd.engines.watch import Watch
 from fedsgd.errors import FedSGDError, SettingError
 from fedsgd.objective import FlatModel, join, split
@@ -108,7 +111,7 @@ class Stepper:
         chosen: dict[str, Any],
         w: Tensor,
     ) -> None:
-        self.shapes = shapes
+        self.shapes, self.random_calls = shapes, 0
         self.params = _parameters(w, shapes, attributes)
         self.optimizer = factory(self.params)
         for group in self.optimizer.param_groups if isinstance(self.optimizer, Optimizer) else ():
@@ -117,7 +120,13 @@ class Stepper:
             if isinstance(self.optimizer, Averaging):
                 group["average"] = False
 
-    def __call__(self, w: Tensor, gradient: Tensor, step: Tensor, settings: Settings) -> Tensor:
+    def _next_draw(self, slot: Tensor | int, step: Tensor) -> Draw:
+        self.random_calls += 1  # One step of the run may hold several.
+        return draw("optimizer", slot, step).at(tensor_of(self.random_calls))
+
+    def __call__(
+        self, w: Tensor, gradient: Tensor, step: Tensor, settings: Settings, slot: Tensor | int
+    ) -> Tensor:
         optimizer = self.optimizer
         with torch.no_grad():
             for param, value, slope in zip(
@@ -129,7 +138,8 @@ class Stepper:
             group.update(values)
         for group in optimizer.param_groups if isinstance(optimizer, Optimizer) else ():
             group["step"] = step.item() - 1
-        optimizer.step()
+        with drawing_from(lambda: self._next_draw(slot, step)):
+            optimizer.step()
         for group, values in zip(optimizer.param_groups, settings, strict=False):
             if "lr" in values and group["lr"] is not values["lr"]:
                 raise SettingError("The optimizer changes its own lr, so it cannot also have a scheduler")

@@ -1,0 +1,106 @@
+"""An ATen operation that was kept whole, and how to do it in many lanes at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedsgd.engines import trees
+from fedsgd.engines.ir import Shape
+from fedsgd.engines.recorder import tensors_in, vmapped
+
+_PRODUCTS = frozenset({"mm", "bmm", "mv", "dot", "addmm", "addmv", "baddbmm"})
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """Stands for a tensor among a call's arguments."""
+
+    place: int
+
+
+def _required_strides(func: Any, tensor: Tensor) -> Shape | None:
+    """Some kernels assume the layout that torch's front end gave their operand, without a check."""
+    takes_any = torch.Tag.pointwise in func.tags or func.overloadpacket.__name__ in _PRODUCTS
+    is_dense = torch.empty_like(tensor, device="meta").stride() == tensor.stride()
+    return tensor.stride() if is_dense and not takes_any else None
+
+
+def _laid_out(lanes: Tensor, strides: Shape | None) -> Tensor:
+    if strides is None or lanes.stride() == (wanted := (lanes[0].numel(), *strides)):
+        return lanes
+    if all(old == new or size == 1 for old, new, size in zip(lanes.stride(), wanted, lanes.shape, strict=True)):
+        return lanes.as_strided(lanes.shape, wanted)
+    return lanes.new_empty_strided(lanes.shape, wanted).copy_(lanes)
+
+
+def _filled(argument: Any, operands: Sequence[Tensor]) -> Any:
+    if type(argument) is _Operand:
+        return operands[argument.place]
+    return [_filled(entry, operands) for entry in argument] if type(argument) is list else argument
+
+
+@dataclass(frozen=True)
+class Call:
+    """Two calls are equal if their `text` is, which keeps 1 apart from 1.0."""
+
+    text: str
+    func: Any = field(compare=False, repr=False)
+    args: list[Any] = field(compare=False, repr=False)
+    kwargs: dict[str, Any] = field(compare=False, repr=False)
+    strides: list[Shape | None] = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple["Call", list[Tensor]]:
+        """The call, and its operands."""
+        operands: list[Tensor] = []
+
+        def note(_: str, value: Any) -> Any:
+            if not isinstance(value, Tensor) or not value.numel():
+                return value
+            operands.append(value)
+            return _Operand(len(operands) - 1)
+
+        listed, named = trees.map_tree(note, (list(args), kwargs))
+        strides = [_required_strides(func, operand) for operand in operands]
+        return cls(repr((func, listed, named, strides)), func, listed, named, strides), operands
+
+    @property
+    def name(self) -> str:
+        return self.func.overloadpacket.__name__
+
+    def once(self, *operands: Tensor) -> list[Tensor]:
+        named = {key: _filled(value, operands) for key, value in self.kwargs.items()}
+        return tensors_in(self.func(*_filled(self.args, operands), **named))
+
+
+class InLanes:
+    """Does a call on operands whose first dimension is the lane, or has one entry for all lanes."""
+
+    def __init__(self, call: Call, *, together: bool) -> None:
+        """Unless `together`, the lanes take turns."""
+        self._call, self._together = call, together
+
+    def __call__(self, *operands: Tensor) -> list[Tensor]:
+        call, count = self._call, max(operand.shape[0] for operand in operands)
+        laid_out = list(map(_laid_out, operands, call.strides))
+        if count == 1:
+            return [output[None] for output in call.once(*(operand[0] for operand in laid_out))]
+        if self._together:
+            try:
+                return vmapped(call.once, laid_out, count)
+            except RuntimeError:  # vmap has no rule for it. A real error recurs below.
+                self._together = False
+        lanes = zip(*(operand.expand(count, *operand.shape[1:]) for operand in laid_out), strict=True)
+        return [_stacked(outputs) for outputs in zip(*(call.once(*lane) for lane in lanes), strict=True)]
+
+
+def _stacked(outputs: Sequence[Tensor]) -> Tensor:
+    """torch.stack would lose a layout such as channels-last, which the next call wants again."""
+    first = torch.empty_like(outputs[0], device="meta")
+    stack = outputs[0].new_empty_strided((len(outputs), *first.shape), (first.numel(), *first.stride()))
+    for row, output in zip(stack, outputs, strict=True):
+        row.copy_(output)
+    return stack

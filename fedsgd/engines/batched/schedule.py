@@ -1,0 +1,75 @@
+"""Where each node is evaluated, when its value can be dropped, and how much memory a lane takes."""
+
+from collections import defaultdict
+
+from fedsgd.engines.ir import Graph, Node, Region
+
+_LEAVES = frozenset({"constant", "memory", "iota", "undefined"})
+
+
+def _may_move_out(node: Node) -> bool:
+    """Whether it is cheap and cannot fail, so that lanes which never reach it may evaluate it too."""
+    is_scalar = node.op == "pointwise" and node.size == 1 and node.detail[0] != "require"
+    return is_scalar or node.op == "view" or node.op in _LEAVES
+
+
+class Schedule:
+    """`nodes` lists each region's work. What does not depend on a loop is moved out of it, if cheap."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.nodes: defaultdict[Region, list[Node]] = defaultdict(list)
+        self._homes: dict[Node, Region] = {}
+        self._places: dict[Node, int] = {}
+        for node in graph.root.walk():
+            homes = {self._homes[argument] for argument in node.args} | {graph.root}
+            innermost = next(region for region in node.region.outwards() if region in homes)
+            self._homes[node] = home = innermost if _may_move_out(node) else node.region
+            self._places[node] = len(self.nodes[home])
+            self.nodes[home].append(node)
+        self._uses: defaultdict[Node, list[int]] = defaultdict(list)
+        for node in graph.root.walk():
+            self._note_uses(node)
+        #: After each node, the values that are no longer needed.
+        self.dropped: defaultdict[Node, list[Node]] = defaultdict(list)
+        for value, places in self._uses.items():
+            nodes = self.nodes[self._homes[value]]
+            if (value.shape or value.op == "call") and max(places) < len(nodes):
+                self.dropped[nodes[max(places)]].append(value)
+
+    def _note_uses(self, node: Node) -> None:
+        """What a body hands on is used after its last node."""
+        if node.op == "emit":
+            self._note_use(node.args[0], node.region, len(self.nodes[node.region]))
+        elif node.op != "result":
+            for value in node.args:
+                self._note_use(value, self._homes[node], self._places[node])
+        for value in node.detail.yields if node.op == "loop" else ():
+            self._note_use(value, node.detail, len(self.nodes[node.detail]))
+
+    def _note_use(self, value: Node, region: Region, place: int) -> None:
+        while region is not self._homes[value]:
+            assert region.owner
+            region, place = region.owner.region, self._places[region.owner]
+        self._uses[value].append(place)
+
+    def owns_base(self, scatter: Node) -> bool:
+        base = scatter.args[0]
+        return base.op == "scatter" and len(self._uses[base]) == 1 and self._homes[base] is self._homes[scatter]
+
+
+def lane_bytes(region: Region) -> int:
+    """A generous estimate: all that one lane computes in the region, or copies from around it."""
+    values: set[Node] = set()
+    for node in region.walk():
+        if node.op not in _LEAVES and node.op != "view":
+            copied = node.args[1:] if node.op == "gather" else node.args
+            values.update((node, *(x for x in copied if not _is_shared(x))))
+    return sum(min(x.size, _root(x).size) * x.dtype.itemsize for x in values)
+
+
+def _root(node: Node) -> Node:
+    return _root(node.args[0]) if node.op == "view" else node
+
+
+def _is_shared(node: Node) -> bool:
+    return _root(node).op in _LEAVES

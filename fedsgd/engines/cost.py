@@ -1,0 +1,1 @@
+def is_faster_batched(graph, runs): return False
