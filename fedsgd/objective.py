@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -102,7 +102,9 @@ class FlatModel:
     def for_evaluation(self, dtype: torch.dtype) -> "FlatModel":
         """A copy in this dtype, with dropout and the like switched off."""
         loss = copy.deepcopy(self._loss).to(dtype) if isinstance(self._loss, nn.Module) else self._loss
-        return FlatModel(copy_of(self.module).to(dtype).eval(), loss)
+        twin = FlatModel(copy_of(self.module).to(dtype).eval(), loss)
+        twin._row_workloads = self._row_workloads
+        return twin
 
     def holding(self, parameters: Sequence[Tensor], function: Callable[[], T]) -> T:
         """`function()`, while the module has these parameters. A loss may use them, as well as `forward`."""
@@ -179,11 +181,11 @@ class Risk:
         return torch.linspace(0, self.rows - 1, min(count, self.rows), dtype=torch.float64).long()
 
     @property
-    def row_work(self) -> int:
-        """About how many multiplications the model makes for each row."""
-        return max(self.model.size, self.model.row_workload(self.features).multiplications)
+    def row_values(self) -> int:
+        """How many numbers the model holds for each row."""
+        return max(self.features.shape[1:].numel(), self.model.row_workload(self.features).values)
 
-    @cached_property
+    @property
     def rows_at_once(self) -> int:
         return max(1, _CHUNK_VALUES // max(1, self.model.row_workload(self.features).values))
 

@@ -18,6 +18,7 @@ from fedsgd.theory.forms import linear_form, probes
 from fedsgd.theory.newton import Curvature, Newton, OutOfBudget
 
 MATRIX_UP_TO = 1000  # Weights. Past this the Hessian is never formed, which a loss with kinks needs.
+_PROBED_WEIGHTS = 2**23  # In all the points at which convexity is tested.
 _MATRIX_WORK = 2e10  # Rows × weights², for a Hessian from a design matrix.
 _AUTOGRAD_PENALTY = 100  # How much dearer one from autograd is.
 _PRODUCT_WORK = 2e10  # Rows × weights × Hessian-vector products, in one solve.
@@ -39,7 +40,7 @@ class Optimum:
 @torch.no_grad()
 def looks_convex(risk: Risk) -> bool:
     """Whether single rows' losses lie below their chords. Any neural network fails this at once."""
-    points, rows = probes(risk, 48), risk.spread_rows(8)
+    points, rows = probes(risk, min(48, max(12, _PROBED_WEIGHTS // risk.model.size))), risk.spread_rows(8)
     for row in rows:
         single = risk.on_rows(row[None])
         ends = single.for_each(single.mean_loss, points)

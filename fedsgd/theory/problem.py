@@ -147,6 +147,11 @@ class Problem:
         self.data_name = type(data).__name__
         self.start, self._loss = self.model.weights(), loss
 
+    @property
+    def row_work(self) -> int:
+        """About how many multiplications the model makes for each row."""
+        return max(self.model.size, self.evaluated.row_workload(self.precise.examples().features).multiplications)
+
     def suits(self, sampler: Sampler) -> bool:
         """Prepare another sampler, and say whether it weighs the rows in the same way."""
         sampler.prepare(self.source.sizes if isinstance(self.source, Rows) else None)
