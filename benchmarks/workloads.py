@@ -57,7 +57,9 @@ def fedavg(agents: int, rows: int, features: int, cohort: int, local_steps: int)
     )
 
 
-def softmax(agents: int, rows: int, features: int, classes: int, batch: int, local_steps: int) -> dict[str, Any]:
+def softmax(
+    agents: int, rows: int, features: int, classes: int, batch: int, local_steps: int
+) -> dict[str, Any]:
     generator = np.random.default_rng(0)
     inputs = generator.normal(size=(agents * rows, features)).astype(np.float32)
     labels = (inputs @ generator.normal(size=(features, classes))).argmax(-1)

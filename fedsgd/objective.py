@@ -212,7 +212,9 @@ class Risk:
         if self.rows <= self.rows_at_once:
             return self.model.at(w, lambda: self._loss_of(self.model.module(self.features)))
         shares, chunks = self.row_shares(), torch.arange(self.rows).split(self.rows_at_once)
-        losses = [shares[rows].sum() * self.within(rows).mean_loss(w) for rows in chunks if shares[rows].any()]
+        losses = [
+            shares[rows].sum() * self.within(rows).mean_loss(w) for rows in chunks if shares[rows].any()
+        ]
         return torch.stack(losses).sum()
 
     def penalty(self, w: Tensor) -> Tensor:

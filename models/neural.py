@@ -137,7 +137,13 @@ class _AsImages(nn.Unflatten):
     """Channels last in memory, with which pooling and convolution are several times faster on a CPU."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input).permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2)
+        return (
+            super()
+            .forward(input)
+            .permute(0, 2, 3, 1)
+            .clone(memory_format=torch.contiguous_format)
+            .permute(0, 3, 1, 2)
+        )
 
 
 class ConvNet(_Network):
@@ -194,7 +200,9 @@ class ConvNet(_Network):
         inputs, height, width = image = self._image_of(shape)
         layers: list[nn.Module] = [_AsImages(1, image)]
         for outputs in self.channels:
-            layers.append(nn.Conv2d(inputs, outputs, self.kernel_size, 1, self.kernel_size // 2, bias=self.bias))
+            layers.append(
+                nn.Conv2d(inputs, outputs, self.kernel_size, 1, self.kernel_size // 2, bias=self.bias)
+            )
             layers += [nn.BatchNorm2d(outputs)] if self.batch_norm else []
             layers += [nn.MaxPool2d(2, ceil_mode=True), *self._activation()]
             inputs, height, width = outputs, -(-height // 2), -(-width // 2)

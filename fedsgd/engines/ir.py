@@ -125,6 +125,11 @@ def unshaped(node: Node) -> Node:
     return node.args[0] if is_reshape(node) else node
 
 
+def viewed(node: Node) -> Node:
+    """The node whose elements this one shows."""
+    return viewed(node.args[0]) if node.op == "view" else node
+
+
 def is_repeated(node: Node) -> bool:
     """Whether it lies in a true loop, and not only in conditionals."""
     return any(outer.owner and outer.owner.args[0].dtype != torch.bool for outer in node.region.outwards())

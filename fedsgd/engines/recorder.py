@@ -84,13 +84,19 @@ def is_composite(func: Any) -> bool:
 
 
 def vmapped(function: Callable[..., list[Tensor]], operands: Sequence[Tensor], count: int) -> list[Tensor]:
-    """`torch.vmap` without its costly front end. An operand with one row serves all `count` of them."""
+    """`torch.vmap` without its costly front end. An operand with one row serves all `count` of them.
+
+    Where torch has no batching rule it raises, since its own loop over the rows would warn at each call.
+    """
+    may_loop = _functorch._is_vmap_fallback_enabled()  # type: ignore[attr-defined]
+    _functorch._set_vmap_fallback_enabled(False)  # type: ignore[attr-defined]
     level = _functorch._vmap_increment_nesting(count, "error")
     try:
         rows = (x[0] if x.shape[0] == 1 else _functorch._add_batch_dim(x, 0, level) for x in operands)
         return [_functorch._remove_batch_dim(output, level, count, 0) for output in function(*rows)]
     finally:
         _functorch._vmap_decrement_nesting()
+        _functorch._set_vmap_fallback_enabled(may_loop)  # type: ignore[attr-defined]
 
 
 def _batch_norm_in_training(

@@ -22,7 +22,9 @@ from fedsgd.engines.recorder import DispatchMode, untraced
 
 _MOST_OPERATIONS = 2**32
 _SEED_OF_TRACES = 0x2545F4914F6CDD1D
-_DRAWING_NAMES = re.compile("rand|dropout|bernoulli|normal_?$|uniform|exponential|gumbel|attention|lstm|gru|rnn")
+_DRAWING_NAMES = re.compile(
+    "rand|dropout|bernoulli|normal_?$|uniform|exponential|gumbel|attention|lstm|gru|rnn"
+)
 
 
 def _uniform(draw: Draw, like: Tensor, given: dict[str, Any]) -> Tensor:

@@ -170,6 +170,15 @@ class Tracer(Machine):
         return when(~condition, lambda value: self.branching(function, value, (*answers, False)), carry)
 
 
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = enabled
+
+
 class _PythonBoundary(TorchFunctionMode):
     """Catches the calls by which a traced value would leave PyTorch, and those that bring Numbers in."""
 
@@ -197,6 +206,9 @@ class _PythonBoundary(TorchFunctionMode):
             )
             with self:
                 return func(outputs, inputs, **kwargs)
+        if name == "lstm":  # oneDNN's kernel hands its backward pass a workspace that cannot be batched.
+            with _without_onednn():
+                return func(*args, **kwargs)
         if name.startswith("_foreach_"):
             return self._for_each(name.removeprefix("_foreach_"), args, kwargs)
         if has_numbers(*args, *kwargs.values()):
@@ -257,20 +269,9 @@ class _PythonBoundary(TorchFunctionMode):
 
 
 @contextmanager
-def _plain_kernels() -> Iterator[None]:
-    """Recurrent layers and attention as ordinary operations, not as kernels with a hidden workspace."""
-    enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch.backends.mkldnn.enabled = enabled
-
-
-@contextmanager
 def _recording(tracer: Tracer) -> Iterator[None]:
     with (
-        _plain_kernels(),
+        sdpa_kernel(SDPBackend.MATH),  # Attention as ordinary operations.
         unswallowed(),
         running_on(tracer),
         math_on_numbers(tracer.watch.math_imports),

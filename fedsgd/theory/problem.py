@@ -150,7 +150,9 @@ class Problem:
     @property
     def row_work(self) -> int:
         """About how many multiplications the model makes for each row."""
-        return max(self.model.size, self.evaluated.row_workload(self.precise.examples().features).multiplications)
+        return max(
+            self.model.size, self.evaluated.row_workload(self.precise.examples().features).multiplications
+        )
 
     def suits(self, sampler: Sampler) -> bool:
         """Prepare another sampler, and say whether it weighs the rows in the same way."""

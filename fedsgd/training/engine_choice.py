@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import networkx as nx
+import torch
 
 from fedsgd.engines.base import EagerEngine, Engine
 from fedsgd.engines.batched import BatchedEngine
@@ -28,7 +29,9 @@ class _Choice:
         self.program, self.recipe, self.parts, self.notes = program, recipe, parts, notes
 
     def _vet(self, graph: Graph) -> None:
-        if self.recipe.engine == "auto" and is_faster_batched(graph, self.recipe.runs):
+        if self.recipe.engine == "auto" and is_faster_batched(
+            graph, self.recipe.runs, torch.get_num_threads()
+        ):
             raise _Outpaced("its matrix products are large enough to be faster there")
 
     def _fused(self, parts: Parts) -> Engine:

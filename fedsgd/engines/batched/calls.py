@@ -31,7 +31,9 @@ def _required_strides(func: Any, tensor: Tensor) -> Shape | None:
 def _laid_out(lanes: Tensor, strides: Shape | None) -> Tensor:
     if strides is None or lanes.stride() == (wanted := (lanes[0].numel(), *strides)):
         return lanes
-    if all(old == new or size == 1 for old, new, size in zip(lanes.stride(), wanted, lanes.shape, strict=True)):
+    if all(
+        old == new or size == 1 for old, new, size in zip(lanes.stride(), wanted, lanes.shape, strict=True)
+    ):
         return lanes.as_strided(lanes.shape, wanted)
     return lanes.new_empty_strided(lanes.shape, wanted).copy_(lanes)
 
@@ -79,9 +81,8 @@ class Call:
 class InLanes:
     """Does a call on operands whose first dimension is the lane, or has one entry for all lanes."""
 
-    def __init__(self, call: Call, *, together: bool) -> None:
-        """Unless `together`, the lanes take turns."""
-        self._call, self._together = call, together
+    def __init__(self, call: Call) -> None:
+        self._call, self._together = call, True
 
     def __call__(self, *operands: Tensor) -> list[Tensor]:
         call, count = self._call, max(operand.shape[0] for operand in operands)

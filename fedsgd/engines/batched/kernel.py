@@ -4,7 +4,6 @@ A lane whose loop has ended is taken out, not masked. So it cannot write, fail o
 a loop costs the turns that its lanes really take, however unequal they are.
 """
 
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -14,20 +13,14 @@ from torch import Tensor
 from fedsgd import checks
 from fedsgd.engines.batched import values
 from fedsgd.engines.batched.lanes import Lanes, taken
-from fedsgd.engines.batched.schedule import Schedule, lane_bytes
+from fedsgd.engines.batched.schedule import Schedule, lane_bytes, lanes_at_once
 from fedsgd.engines.ir import Graph, Node, Region
 from fedsgd.engines.primitives import Column, Memory
 
 Step = Callable[[Lanes], None]
 
-# What the lanes of one chunk may compute in all. More would only spill out of the processor's caches.
-CHUNK_BYTES = 2**26
 # These get their values from the loop or the `each` that they belong to.
 _GIVEN = frozenset({"index", "carry", "result", "emit"})
-
-
-def lanes_at_once(region: Region) -> int:
-    return max(1, CHUNK_BYTES // max(1, lane_bytes(region)))
 
 
 def _chunks(count: int, most: int) -> Iterator[tuple[int, int]]:
@@ -54,8 +47,7 @@ class Kernel:
         self._runs_at_once, self._program = lanes_at_once(graph.root), self._body(graph.root)
 
     def __call__(self) -> None:
-        with torch.inference_mode(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")  # vmap loops over the lanes.
+        with torch.inference_mode():
             for bounds in _chunks(self._memory.runs, self._runs_at_once):
                 self._program(Lanes(torch.arange(*bounds)))
 

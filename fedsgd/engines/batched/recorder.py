@@ -22,8 +22,9 @@ _LOWERED = frozenset(
     | {f"{kind}_{name}" for kind in ("bitwise", "logical") for name in ("and", "or", "xor", "not")}
     | {"_to_copy", "sum", "mean", "cat", "index", "index_select", "index_put", "_index_put_impl"}
 )
-# Under vmap, an index past the end of one lane's embedding would read the next lane's.
-_DECOMPOSED = frozenset({"embedding"})
+# Under vmap, an index past the end of one lane's embedding would read the next lane's. For the
+# losses, vmap has no rule.
+_DECOMPOSED = frozenset({"embedding", "nll_loss_forward", "nll_loss_backward"})
 
 
 def _on_meta(value: Any) -> Any:
@@ -50,7 +51,9 @@ class WholeRecorder(Recorder):
         whole = self.graph.add("call", [self._node(x) for x in operands], (), torch.bool, call)
         for place, output in enumerate(tensors_in(outputs)):
             if output.numel():
-                self._bind(output, self.graph.add("output", (whole,), tuple(output.shape), output.dtype, place))
+                self._bind(
+                    output, self.graph.add("output", (whole,), tuple(output.shape), output.dtype, place)
+                )
         return outputs
 
     def _example_outputs(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

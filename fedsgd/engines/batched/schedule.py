@@ -2,8 +2,12 @@
 
 from collections import defaultdict
 
-from fedsgd.engines.ir import Graph, Node, Region
+from fedsgd.engines.ir import Graph, Node, Region, viewed
 
+# What the lanes of one chunk may compute in all. More would only spill out of the processor's caches.
+CHUNK_BYTES = 2**26
+# vmap would rearrange a convolution with this many outputs, which costs more than batching saves.
+_LARGE_CONVOLUTION = 2**18
 _LEAVES = frozenset({"constant", "memory", "iota", "undefined"})
 
 
@@ -54,7 +58,9 @@ class Schedule:
 
     def owns_base(self, scatter: Node) -> bool:
         base = scatter.args[0]
-        return base.op == "scatter" and len(self._uses[base]) == 1 and self._homes[base] is self._homes[scatter]
+        return (
+            base.op == "scatter" and len(self._uses[base]) == 1 and self._homes[base] is self._homes[scatter]
+        )
 
 
 def lane_bytes(region: Region) -> int:
@@ -63,13 +69,12 @@ def lane_bytes(region: Region) -> int:
     for node in region.walk():
         if node.op not in _LEAVES and node.op != "view":
             copied = node.args[1:] if node.op == "gather" else node.args
-            values.update((node, *(x for x in copied if not _is_shared(x))))
-    return sum(min(x.size, _root(x).size) * x.dtype.itemsize for x in values)
+            values.update((node, *(x for x in copied if viewed(x).op not in _LEAVES)))
+    return sum(min(x.size, viewed(x).size) * x.dtype.itemsize for x in values)
 
 
-def _root(node: Node) -> Node:
-    return _root(node.args[0]) if node.op == "view" else node
-
-
-def _is_shared(node: Node) -> bool:
-    return _root(node).op in _LEAVES
+def lanes_at_once(region: Region) -> int:
+    outputs = (node for node in region.walk() if node.op == "output" and node.size > _LARGE_CONVOLUTION)
+    if any(output.args[0].detail.name == "convolution" for output in outputs):
+        return 1
+    return max(1, CHUNK_BYTES // max(1, lane_bytes(region)))

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from fedsgd.engines.batched.calls import InLanes
 from fedsgd.engines.batched.lanes import Lanes
-from fedsgd.engines.ir import Node, Shape, coordinates
+from fedsgd.engines.ir import Node, Shape, coordinates, viewed
 from fedsgd.engines.primitives import required
 
 Function = Callable[..., Any]
 
 _RENAMED = {"max": "maximum", "min": "minimum", "shift_left": "bitwise_left_shift"}
-_RENAMED |= {"shift_right": "bitwise_right_shift"} | {name: f"bitwise_{name}" for name in ("and", "or", "xor")}
-# With this many elements in one lane's operands, a call hides its own overhead, and vmap's copies only cost.
-_ALONE_ABOVE = 2**15
+_RENAMED |= {"shift_right": "bitwise_right_shift"} | {
+    name: f"bitwise_{name}" for name in ("and", "or", "xor")
+}
 
 
 def _pointwise(node: Node) -> Function:
@@ -62,7 +62,11 @@ def _view(node: Node) -> Function:
 def _grid(shape: Shape, strides: Shape) -> Tensor:
     """strides·i at each index i."""
     steps = (torch.arange(size) * stride for size, stride in zip(shape, strides, strict=True))
-    return sum(torch.meshgrid(*steps, indexing="ij"), torch.zeros(shape, dtype=torch.int64)) if shape else torch.tensor(0)
+    return (
+        sum(torch.meshgrid(*steps, indexing="ij"), torch.zeros(shape, dtype=torch.int64))
+        if shape
+        else torch.tensor(0)
+    )
 
 
 def _lane_starts(lanes: Tensor, size: int, rank: int) -> Tensor:
@@ -100,7 +104,7 @@ def gather(node: Node) -> Callable[[Lanes], Tensor]:
 def scatter(node: Node, *, owns_base: bool) -> Function:
     """If it `owns_base`, nothing else will use that, and the pieces of a `cat` share one buffer."""
     (strides, add), shape = node.detail, node.args[2].shape
-    start = node.args[1].args[0] if node.args[1].op == "view" else node.args[1]
+    start = viewed(node.args[1])
     is_slice = start.op == "constant" and not add
     is_slice &= all(stride or size == 1 for size, stride in zip(shape, strides, strict=True))
     grid = None if is_slice else _grid(shape, strides)
@@ -144,6 +148,5 @@ def function_of(node: Node) -> Function:
         case "undefined":
             return lambda: torch.zeros((), dtype=node.dtype).expand(1, *node.shape)
         case "call":
-            is_large = sum(operand.size for operand in node.args) > _ALONE_ABOVE
-            return InLanes(node.detail, together=not (is_large and "convolution" in node.detail.name))
+            return InLanes(node.detail)
     return {"pointwise": _pointwise, "reduce": _reduce, "view": _view, "output": _output}[node.op](node)
