@@ -13,6 +13,8 @@ from fedsgd.cooperation import (
     SCAFFOLD,
     Alone,
     Centralized,
+    Diffusion,
+    DiffusionMAML,
     FedAdagrad,
     FedAdam,
     FedAvgM,
@@ -124,12 +126,13 @@ def test_each_method_follows_its_formula(name, engine):
         (Federated([1, 2, 4, 8]), 0.01, -0.132747),
         (FedNova([1, 2, 4, 8]), 0.01, 0.350763),
         (PerFedAvg(0.2), 0.1, 1.0),
+        (DiffusionMAML(0.2, graph="complete"), 0.1, 1.0),
         (PerFedAvg(0.2, first_order=True), 0.1, 0.7),
     ],
 )
 def test_the_limits_of_four_agents(cooperation, lr, limit):
     result = train_four_agents(lr, cooperation=cooperation, steps=1500)
-    assert result.weights.item() == pytest.approx(limit, abs=5e-7)
+    np.testing.assert_allclose(result.weights, limit, rtol=0, atol=5e-7)
 
 
 def test_meta_learning_is_measured_after_each_agents_own_step():
@@ -323,6 +326,7 @@ class Fragile(LinearRegression):
         lambda: {"cooperation": Centralized()},
         lambda: {"cooperation": Alone()},
         lambda: {"cooperation": Federated()},
+        lambda: {"cooperation": Diffusion("complete")},
         lambda: {"cooperation": Centralized(), "fusion": fedsgd.links.Median()},
     ],
 )

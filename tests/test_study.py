@@ -286,7 +286,7 @@ class Idle(Federated):
 def test_samples_and_scalars_are_counted(settings, samples, scalars):
     """Three agents hold 5, 9 and 6 rows of 3 features, and the model has 4 weights."""
     found = train(steps=10, **settings).summary["costs"]
-    assert found == pytest.approx({"samples": samples, "scalars": scalars}, nan_ok=True)
+    assert [found["samples"], found["scalars"]] == pytest.approx([samples, scalars], nan_ok=True)
 
 
 def test_an_axis_that_was_not_counted_is_refused():

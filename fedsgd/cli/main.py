@@ -26,7 +26,8 @@ Parts, each by short name or by import path (my_rules.SignMomentum):
     a server     Federated (FedAvg) FedSGD FedProx FedNova SCAFFOLD FedAvgM FedAdagrad FedAdam FedYogi
                  PerFedAvg LeastSquaresFusion
     a token      TokenWalk MCSAG MLMCWalk
-    neighbours   DIGing
+    neighbours   DGD Diffusion EXTRA ExactDiffusion DIGing NEXT AugDGM PushSum Gossip
+                 MultitaskDiffusion DiffusionMAML
   --compression  TopK RandK QSGD
   --channel      Channel, with --channel.drop and --channel.noise
   --privacy      PerSample PerAgent

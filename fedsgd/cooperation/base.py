@@ -1,5 +1,6 @@
 """What a cooperation owes, and the two baselines: no exchange at all, and full exchange."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -78,6 +79,10 @@ class Cooperation:
     stacked = False
     #: Whether it still finds the optimum when the optimizer projects on a set.
     suits_constraints = True
+    #: Whether its recursion holds only for the optimizer w ← w − lr·g.
+    needs_plain_steps = False
+    #: The training's seed, set before `prepare`. It fixes what all runs share, such as a random graph.
+    seed = 0
 
     #: Those of `links.EFFECTS` that its step passes on to its `link`.
     link_effects: frozenset[str] = frozenset()
@@ -99,8 +104,8 @@ class Cooperation:
         self.updates: float = self.agents
         #: By how much a step can exceed one of plain gradient descent. It guides the default step size.
         self.amplification = 1.0
-        #: What it adds to the curvature of each update, which also guides that.
-        self.curvature = 0.0
+        #: A cap on the default step size that does not depend on the problem.
+        self.largest_lr = math.inf
 
     def plan_work(self, usage: Callable[[], Usage]) -> None:
         """Called after `prepare`, for a cooperation whose updates depend on the sizes of the batches."""
@@ -108,7 +113,7 @@ class Cooperation:
     def examine(self, problem: Problem) -> None:
         """Called next, for a cooperation that needs more of the data than its gradients."""
 
-    def connect(self, link: Link) -> None:
+    def attach(self, link: Link) -> None:
         """Called after `examine`, with all that acts on its messages."""
         takes = (
             f"takes only {', '.join(sorted(self.link_effects))}" if self.link_effects else "takes no links"
@@ -174,8 +179,8 @@ class Centralized(Cooperation):
 
     link_effects = EFFECTS
 
-    def connect(self, link: Link) -> None:
-        super().connect(link)
+    def attach(self, link: Link) -> None:
+        super().attach(link)
         link.serve(self.weights, torch.ones(self.agents))
         self.updates *= link.delivery
 

@@ -119,8 +119,8 @@ class Federated(Cooperation):
                 "Agents with more local steps pull the model their way; FedNova corrects that."
             )
 
-    def connect(self, link: Link) -> None:
-        super().connect(link)
+    def attach(self, link: Link) -> None:
+        super().attach(link)
         if type(self).fuse is not Federated.fuse and (clash := link.effects & {"fusion", "privacy"}):
             raise SettingError(f"{type(self).__name__} has a fuse of its own, so it takes no {min(clash)}")
         is_hidden = self.selection == "bernoulli"

@@ -37,7 +37,8 @@ class FedProx(Federated):
 
     def prepare(self, weights: Tensor) -> None:
         super().prepare(weights)
-        self.curvature = self.proximal
+        if self.proximal:
+            self.largest_lr = 1 / (2 * self.proximal)
 
     def direction(self, x: Tensor, w: Tensor, agent: Tensor) -> Gradient:
         return self.learner.gradient(x, agent, penalty=self.proximal * (x - w))
@@ -50,6 +51,7 @@ class FedNova(Federated):
     """
 
     suits_unequal_work = True
+    needs_plain_steps = True
 
     def plan_work(self, usage: Callable[[], Usage]) -> None:
         super().plan_work(usage)

@@ -10,6 +10,7 @@ from torch import Tensor
 from fedsgd import checks
 from fedsgd.cooperation.base import Cooperation, Usage
 from fedsgd.cooperation.federated import Federated
+from fedsgd.cooperation.penalty import Diffusion
 from fedsgd.samplers import Gradient
 from fedsgd.theory.problem import Problem
 
@@ -58,3 +59,11 @@ class PerFedAvg(MetaLearning, Federated):
 
     def direction(self, x: Tensor, w: Tensor, agent: Tensor) -> Gradient:
         return self.meta_gradient(x, agent)
+
+
+class DiffusionMAML(MetaLearning, Diffusion):
+    """Diffusion on the agents' risks after one step of their own (Kayaalp, Vlaski and Sayed, 2022)."""
+
+    def local_gradient(self, w: Tensor, agent: Tensor) -> Gradient:
+        gradient = self.meta_gradient(w, agent)
+        return gradient._replace(value=self.scales[agent] * gradient.value)

@@ -71,6 +71,10 @@ class Link:
                 "PerSample privacy does."
             )
 
+    def notes(self) -> list[str]:
+        aim = "The fusion counts all messages equally, so where agents differ it need not reach the optimum."
+        return [aim] * bool(self.fusion)
+
     def refuse(self, effects: set[str], reason: str) -> None:
         if clash := self.effects & effects:
             raise SettingError(f"{min(clash)} cannot be used {reason}")
@@ -91,6 +95,15 @@ class Link:
             self.refuse({"channel.noise"}, "with ef21, since noise would pile up in the server's copies")
         self._heaviest = weights.max().item() / self.delivery
         self._rate = chances.max().item() * self.delivery if is_poisson else 1.0
+
+    def mesh(self, fewest_heard: int) -> None:
+        """Prepare to `exchange` on a graph, where each agent has at least this many vectors, with its own."""
+        self.require_senders(fewest_heard, "an agent with its neighbours")
+        if self.compression and self.compression.feedback != "error":
+            raise SettingError("On a graph, compression works by CHOCO, so leave compression.feedback out")
+        if self.compression:
+            reason = "with compression on a graph, where all neighbours must hold the same copy of an agent"
+            self.refuse({"channel.drop", "channel.noise"}, reason)
 
     def begin(self, step: Tensor) -> None:
         self._progress.step, self._progress.depth, self._progress.sent = step, machine().depth, 0
@@ -181,6 +194,18 @@ class Link:
                 fused + self._heaviest * self.privacy.noise_like(fused, self.draw("privacy", vector))
             )
         return Gradient(fused, present.any())
+
+    def exchange(self, rows: Tensor, combine: Callable[[Tensor, Tensor, Tensor, int], Tensor]) -> Tensor:
+        """All agents' `combine(what each has sent, the agent's own row, the agent, the vector's number)`."""
+        vector, agents = self.next_vector(), torch.arange(self.agents)
+        sent = self.forged(rows, agents, agents >= 0, vector)
+        if self.compression is None:
+            return each(agents, lambda k: combine(sent, rows[k], k, vector))
+        # CHOCO (Koloskova, Stich and Jaggi, 2019): agents mix public copies, which they keep correcting.
+        copies = each(agents, lambda k: self.compressed(sent[k], k, vector, "ef21"))
+        own = torch.where(self.attackers[:, None], rows, copies) if self.attack else copies
+        pace = self.compression.consensus_step or self.quality / (2 - self.quality)
+        return rows + pace * (each(agents, lambda k: combine(copies, own[k], k, vector)) - own)
 
     def spent(self, steps: int) -> tuple[float, float, int]:
         """The ε of `PerAgent` after these steps, with its rate and its number of releases."""

@@ -52,12 +52,14 @@ class Setup:
         if isinstance(recipe.privacy, PerSample):
             sizes = problem.source.sizes if isinstance(problem.source, Rows) else None
             self.sampler = PrivateBatches(recipe.privacy, recipe.sampler, sizes)
+        cooperation.seed = recipe.seed
         cooperation.prepare(problem.weights.to(problem.dtype))
         cooperation.plan_work(partial(usage_of, problem, self.sampler, counted=True))
         cooperation.examine(problem)
-        cooperation.connect(
+        cooperation.attach(
             Link(cooperation.agents, problem.model.size, **{name: getattr(recipe, name) for name in LINKS})
         )
+        problem.notes += cooperation.link.notes()
         self.rule = UpdateRule(recipe, self.problem)
         self.optimum = cache(lambda: self.problem.optimum(self.rule.constraint))
 
