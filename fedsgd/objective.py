@@ -18,6 +18,7 @@ from fedsgd.errors import SettingError
 T = TypeVar("T")
 Loss = Callable[[Tensor, Tensor], Tensor]
 
+_LIMB_SHIFTS = torch.arange(0, 64, 16)  # A whole number as four parts, each exact in float32.
 _CHUNK = 2**19  # Rows times models that are evaluated at once.
 _CHUNK_VALUES = 2**23  # And the most intermediate values that they may have.
 
@@ -59,8 +60,22 @@ class _Scope(nn.Module):
         return function()
 
 
+def _holders(module: nn.Module, members: Callable[..., Any], tensors: list[Any]) -> dict[str, int]:
+    """Each name that holds one of the tensors, once. torch's own tying fails to restore a layer used twice."""
+    places = {id(tensor): place for place, tensor in enumerate(tensors)}
+    return {
+        f"module.{name}": places[id(tensor)]
+        for prefix, layer in module.named_modules()
+        for name, tensor in members(layer, prefix, recurse=False, remove_duplicate=False)
+        if id(tensor) in places
+    }
+
+
 class FlatModel:
-    """Calls `module` with its trainable parameters taken from a vector w, in their own order."""
+    """Calls `module` with its trainable parameters taken from a vector w, in their own order.
+
+    For measuring, w may go on with the values of the buffers, as `packed` gives them.
+    """
 
     def __init__(self, module: nn.Module, loss: Loss | None) -> None:
         self.module, self._loss, self._scope = module, loss, _Scope(module)
@@ -73,14 +88,9 @@ class FlatModel:
         if not trainable:
             raise SettingError(f"{type(module).__name__} has no trainable parameters")
         self.names, self.shapes = tuple(trainable), tuple(p.shape for p in trainable.values())
-        # Each place that holds a parameter, once. torch's own tying fails to restore a layer used twice.
-        places = {id(p): place for place, p in enumerate(trainable.values())}
-        self._holders = {
-            name: places[id(p)]
-            for prefix, layer in module.named_modules()
-            for name, p in layer.named_parameters(prefix, recurse=False, remove_duplicate=False)
-            if id(p) in places
-        }
+        self._holders = _holders(module, nn.Module.named_parameters, list(trainable.values()))
+        self._buffer_names = tuple(name for name, buffer in module.named_buffers() if buffer.numel())
+        self._buffer_holders = _holders(module, nn.Module.named_buffers, self.buffers())
         self.attributes = tuple(dict(vars(p)) for p in trainable.values())
         self.size = sum(shape.numel() for shape in self.shapes)
         self.dtype = next(iter(trainable.values())).dtype
@@ -94,27 +104,71 @@ class FlatModel:
     def weights(self) -> Tensor:
         return join([self.module.get_parameter(name).detach() for name in self.names])
 
+    def buffers(self) -> list[Tensor]:
+        return [self.module.get_buffer(name) for name in self._buffer_names]
+
+    def packed(self, buffers: Sequence[Tensor], rank: int) -> Tensor:
+        """Buffers with `rank` leading dimensions, as one vector each. Whole numbers stay exact."""
+        parts = [
+            x if x.is_floating_point() else x.long()[..., None] >> _LIMB_SHIFTS & 0xFFFF for x in buffers
+        ]
+        return torch.cat([x.reshape(*x.shape[:rank], -1).to(self.dtype) for x in parts], dim=-1)
+
+    def _unpacked(self, vector: Tensor) -> list[Tensor]:
+        own = self.buffers()
+        pieces = split(vector.detach(), [x.shape + (() if x.is_floating_point() else (4,)) for x in own])
+        return [
+            piece.clone()
+            if like.is_floating_point()
+            else (piece.long() << _LIMB_SHIFTS).sum(-1).to(like.dtype)
+            for piece, like in zip(pieces, own, strict=True)
+        ]
+
     @torch.no_grad()
-    def load(self, w: Tensor) -> None:
+    def load(self, w: Tensor, buffers: Sequence[Tensor] = ()) -> None:
+        for own, value in zip(self.buffers(), buffers, strict=False):
+            own.copy_(value)
         for name, piece in zip(self.names, split(w, self.shapes), strict=True):
             self.module.get_parameter(name).copy_(piece)
 
-    def for_evaluation(self, dtype: torch.dtype) -> "FlatModel":
-        """A copy in this dtype, with dropout and the like switched off."""
+    def copy(self, dtype: torch.dtype) -> "FlatModel":
         loss = copy.deepcopy(self._loss).to(dtype) if isinstance(self._loss, nn.Module) else self._loss
-        twin = FlatModel(copy_of(self.module).to(dtype).eval(), loss)
+        twin = FlatModel(copy_of(self.module).to(dtype), loss)
         twin._row_workloads = self._row_workloads
         return twin
 
-    def holding(self, parameters: Sequence[Tensor], function: Callable[[], T]) -> T:
-        """`function()`, while the module has these parameters. A loss may use them, as well as `forward`."""
+    def for_evaluation(self, dtype: torch.dtype) -> "FlatModel":
+        """A copy in this dtype, with dropout and the like switched off."""
+        twin = self.copy(dtype)
+        twin.module.eval()
+        return twin
+
+    def holding(
+        self, parameters: Sequence[Tensor], function: Callable[[], T], buffers: list[Tensor] | None = None
+    ) -> T:
+        """`function()`, while the module has these parameters. A loss may use them, as well as `forward`.
+
+        If `buffers` are given, it has those too, and the list then holds what they have become.
+        """
         for parameter, attributes in zip(parameters, self.attributes, strict=True):
             vars(parameter).update(attributes)
-        values = {f"module.{name}": parameters[place] for name, place in self._holders.items()}
-        return functional_call(self._scope, values, (function,), tie_weights=False)
+        values = {name: parameters[place] for name, place in self._holders.items()}
+        if not buffers:
+            return functional_call(self._scope, values, (function,), tie_weights=False)
+        values |= {name: buffers[place] for name, place in self._buffer_holders.items()}
+        result, after = functional_call(
+            self._scope, values, (lambda: (function(), self.buffers()),), tie_weights=False
+        )
+        for name, old, new in zip(self._buffer_names, buffers, after, strict=True):
+            if new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
+                raise SettingError(f"The model's buffer {name} must keep its shape and dtype in `forward`")
+        buffers[:] = [new.detach() for new in after]
+        return result
 
     def at(self, w: Tensor, function: Callable[[], T]) -> T:
-        return self.holding(split(w, self.shapes), function)
+        if len(w) == self.size:
+            return self.holding(split(w, self.shapes), function)
+        return self.holding(split(w[: self.size], self.shapes), function, self._unpacked(w[self.size :]))
 
     def output(self, w: Tensor, features: Tensor) -> Any:
         return self.at(w, lambda: self.module(features))
@@ -130,20 +184,32 @@ class FlatModel:
     def loss(self, output: Any, targets: Tensor) -> Tensor:
         return (self._loss or self.module.loss)(output, targets)  # type: ignore[operator]
 
-    def loss_gradient(self, w: Tensor, features: Tensor, targets: Tensor) -> Tensor:
-        """The gradient of the batch's mean loss, without the penalty."""
+    def loss_gradient(
+        self,
+        w: Tensor,
+        features: Tensor,
+        targets: Tensor,
+        buffers: list[Tensor] | None = None,
+        direction: Tensor | None = None,
+    ) -> Tensor:
+        """The gradient of the batch's mean loss, without the penalty, or its derivative along `direction`."""
         parameters = [piece.detach().requires_grad_() for piece in split(w, self.shapes)]
 
-        def differentiate() -> tuple[Tensor | None, ...]:
-            # Inside `holding`, since a checkpointed layer calls its `forward` again on the way back.
+        def gradient_of(value: Tensor, again: bool = False) -> Tensor:
+            slopes = torch.autograd.grad(value, parameters, allow_unused=True, create_graph=again)
+            pairs = zip(parameters, slopes, strict=True)
+            return join([torch.zeros_like(p) if slope is None else slope for p, slope in pairs])
+
+        def differentiate() -> Tensor:
             loss = self.loss(self.module(features), targets)
-            return torch.autograd.grad(loss, parameters, allow_unused=True)
+            if direction is None:
+                return gradient_of(loss)
+            along = gradient_of(loss, again=True) @ direction
+            return gradient_of(along) if along.requires_grad else torch.zeros_like(w)
 
         with torch.enable_grad():
-            slopes = self.holding(parameters, differentiate)
-        return join(
-            [torch.zeros_like(p) if g is None else g for p, g in zip(parameters, slopes, strict=True)]
-        )
+            # All inside `holding`, since a checkpointed layer calls its `forward` again on the way back.
+            return self.holding(parameters, differentiate, buffers)
 
 
 class Risk:
@@ -218,7 +284,7 @@ class Risk:
         return torch.stack(losses).sum()
 
     def penalty(self, w: Tensor) -> Tensor:
-        return self.model.l2 / 2 * w.square().sum(-1)
+        return self.model.l2 / 2 * w[..., : self.model.size].square().sum(-1)
 
     def __call__(self, w: Tensor) -> Tensor:
         return self.mean_loss(w) + self.penalty(w)

@@ -38,9 +38,7 @@ class _Network(nn.Module):
     ) -> None:
         super().__init__()
         self.l2, self.bias = checks.non_negative("model.l2", l2), checks.switch("model.bias", bias)
-        self.dropout = checks.non_negative("model.dropout", dropout)
-        if self.dropout >= 1:
-            raise SettingError(f"model.dropout must be below 1, got {dropout!r}")
+        self.dropout = checks.below_one("model.dropout", dropout)
         self.batch_norm = checks.switch("model.batch_norm", batch_norm)
         task = checks.choice("model.task", task, ("auto", "multiclass", "regression"))
         self.task = "multiclass" if task == "auto" and classes is not None else task

@@ -25,13 +25,14 @@ LIFTED = [
     ),
     *(rules.NumPyScalars, rules.ImportedSqrt, rules.ShortMemory, rules.Anchored, rules.Lookahead),
     *(rules.ClosureCounter, rules.ReadsGlobals, rules.NotesOnTheParameter, rules.FlagByIdentity),
-    *(rules.CoordinateDescent, rules.TorchUtilities),
+    *(rules.CoordinateDescent, rules.TorchUtilities, rules.TorchNoise),
 ]
 STEPS_DOWN = {
     rules.PythonRandom: "the generator of `random`",
     rules.RareRandom: "the generator of `numpy.random`",
     rules.OwnGenerator: "keeps changing in form, at /optimizer/generator",
-    rules.TorchNoise: "torch's own generators (randn_like) (user_rules.py:",
+    rules.PoissonNoise: "torch's own generators (poisson) (user_rules.py:",
+    rules.SeededNoise: "torch's own generators (randn_like) (user_rules.py:",
     rules.GlobalCounter: "the global CALLS",
     rules.GlobalToggle: "the global SETTINGS.flip",
     rules.GlobalTensor: "outside the step's state (user_rules.py:",
@@ -184,11 +185,11 @@ def test_a_model_that_counts_its_calls_steps_down():
     assert "model.calls" in notes
 
 
-def test_dropout_steps_down_and_repeats_with_the_seed():
+def test_dropout_is_fused_and_repeats_with_the_seed():
     model = nn.Sequential(nn.Dropout(0.3), nn.Linear(3, 1), nn.Flatten(0)).double()
     assert (
         both(model=model, loss=nn.MSELoss(), optimizer=GradientDescent(lr=0.02), runs=2, steps=30)[0]
-        == "eager"
+        == "fused"
     )
 
 

@@ -272,7 +272,7 @@ FLAT = nn.Sequential(nn.Linear(3, 1), nn.Flatten(0))
         ({"metrics": ["accuracy"]}, "has no accuracy"),
         ({"runs": 10**12}, "Lower runs"),
         ({"model": HOOKED}, "gradient hook"),
-        ({"model": SelfClipping()}, "changes its own buffers or parameters"),
+        ({"model": SelfClipping()}, "changes its own parameters"),
         (
             {"model": FLAT, "loss": lambda o, t: (o - t).abs().mean() + FLAT[0].bias.sum()},
             "through a closure",

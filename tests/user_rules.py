@@ -192,6 +192,22 @@ class TorchNoise(Rule):
         param -= group["lr"] * (grad + 0.1 * torch.randn_like(grad))
 
 
+class PoissonNoise(Rule):
+    def update(self, param, grad, state, group):
+        param -= group["lr"] * grad * torch.poisson(torch.ones_like(grad))
+
+
+class SeededNoise(Rule):
+    """It draws the same direction twice, as zeroth-order methods do to save memory."""
+
+    def update(self, param, grad, state, group):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(3)
+            slope = (grad * torch.randn_like(grad)).sum()
+            torch.manual_seed(3)
+            param -= 0.2 * group["lr"] * slope * torch.randn_like(grad)
+
+
 class GlobalCounter(Rule):
     def update(self, param, grad, state, group):
         global CALLS

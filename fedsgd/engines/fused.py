@@ -30,7 +30,7 @@ class FusedEngine(TracedEngine):
         runs: int,
         seed: int,
         parts: dict[str, Any],
-        ignored: tuple[type, ...] = (),
+        ignored: tuple[Any, ...] = (),
         *,
         device: str = "cpu",
         steps: int = 1,

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from fedsgd import checks
 from fedsgd.engines import trees
+from fedsgd.engines.ambient import Ambient
 from fedsgd.errors import FedSGDError, SettingError
 
 T = TypeVar("T")
@@ -74,6 +76,7 @@ class Machine:
         self.seed: Index = seed
         self.run: Index = run
         self.depth = 0
+        self.ambient: Ambient | None = None
 
     def loop(self, count: Index, body: Callable[[Tensor, T], T], carry: T) -> T:
         # Values pass in and out as copies, so that changing one in place never reaches another.
@@ -81,14 +84,16 @@ class Machine:
             carry = body(torch.tensor(index), trees.copied(carry))
         return trees.copied(carry)
 
-    def each(self, ids: Tensor, body: Callable[[Tensor], Any], summed: bool) -> Any:
+    def each(self, ids: Tensor, body: Callable[[Tensor], Any], is_summed: Callable[[str], bool]) -> Any:
+        """`is_summed` says, for the path of each leaf, whether it is summed or stacked."""
         first = trees.copied(body(ids[0].clone()))
-        others = (trees.flatten(body(one.clone())).values() for one in ids[1:])
-        leaves = list(trees.flatten(first).values())
-        if not summed:
-            return trees.rebuild(first, [torch.stack(rows) for rows in zip(leaves, *others, strict=True)])
-        for other in others:
-            leaves = [total + leaf for total, leaf in zip(leaves, other, strict=True)]
+        kept = {path: [leaf] for path, leaf in trees.flatten(first).items()}
+        for one in ids[1:]:
+            for (path, rows), leaf in zip(
+                kept.items(), trees.flatten(body(one.clone())).values(), strict=True
+            ):
+                rows.append(rows.pop() + leaf if is_summed(path) else leaf)
+        leaves = (rows[0] if is_summed(path) else torch.stack(rows) for path, rows in kept.items())
         return trees.rebuild(first, leaves)
 
     def read(self, column: Column, row: Index) -> Tensor:
@@ -124,6 +129,22 @@ def running_on(active: Machine) -> Iterator[None]:
         _active.reset(token)
 
 
+@contextmanager
+def carrying(values: list[Tensor]) -> Iterator[Ambient]:
+    """Let these values follow the code through the primitives, as `ambient` describes."""
+    active = machine()
+    active.ambient = Ambient(values)
+    try:
+        yield active.ambient
+    finally:
+        active.ambient = None
+
+
+def _with_carry(primitive: Callable[..., Any], body: Callable[..., T], carry: T) -> T:
+    ambient = machine().ambient
+    return ambient.through(primitive, body, carry) if ambient else primitive(body, carry)
+
+
 def _nested(body: Callable[..., Any], *arguments: Any) -> Any:
     active = machine()
     active.depth += 1
@@ -149,7 +170,7 @@ def loop(count: Index, body: Callable[[Tensor, T], T], carry: T) -> T:
         _check_layout("State", before, after)
         return after
 
-    return machine().loop(count, checked, trees.tensors(carry))
+    return _with_carry(partial(machine().loop, count), checked, trees.tensors(carry))
 
 
 def when(condition: bool | Tensor, body: Callable[[T], T], carry: T) -> T:
@@ -163,7 +184,10 @@ def each(ids: int | Tensor, body: Callable[[Tensor], Any], *, summed: bool = Fal
     The calls must be independent: none may read or write a table row that another one writes.
     """
     ids = torch.arange(ids) if isinstance(ids, int) else ids
-    return machine().each(ids, lambda one: _nested(body, one), summed)
+    active, turn = machine(), partial(_nested, body)
+    if active.ambient:
+        return active.ambient.across(partial(active.each, ids), turn, lambda _: summed)
+    return active.each(ids, turn, lambda _: summed)
 
 
 def branching(function: Callable[[T], T], carry: T) -> T:
@@ -171,7 +195,7 @@ def branching(function: Callable[[T], T], carry: T) -> T:
 
     The tracer calls it once for each path, so it must not write to a table before its last `if`.
     """
-    return machine().branching(function, carry)
+    return _with_carry(machine().branching, function, carry)
 
 
 class Table:

@@ -43,14 +43,14 @@ class TracedEngine(Engine):
     """Raises `Untraceable`, with the reason, for a program that it could not repeat faithfully.
 
     `parts` are the user's objects that the program calls, by name. Their Python-side state is
-    watched, except inside objects of the `ignored` types.
+    watched, except inside the `ignored` objects, and objects of the `ignored` types.
     """
 
     recorder = Recorder
     kernel: Kernel
 
     def __init__(
-        self, program: Program, runs: int, seed: int, parts: dict[str, Any], ignored: tuple[type, ...] = ()
+        self, program: Program, runs: int, seed: int, parts: dict[str, Any], ignored: tuple[Any, ...] = ()
     ) -> None:
         super().__init__(program, runs, seed)
         self._parts, self._ignored = parts, ignored

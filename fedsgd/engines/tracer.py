@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from fedsgd.engines import trees
-from fedsgd.engines.ir import Graph, Node, unshaped
+from fedsgd.engines.ir import Graph, Node, Shape, unshaped
 from fedsgd.engines.primitives import Column, Index, Machine, Memory, running_on, when
 from fedsgd.engines.recorder import Recorder
 from fedsgd.engines.refusal import Untraceable, unswallowed
@@ -68,10 +68,11 @@ class Tracer(Machine):
     def _index(self) -> Tensor:
         return self.recorder.placeholder(self.graph.add("index", (), (), torch.int64))
 
-    def _results(self, owner: Node, like: Any, shapes: list[Node], rows: tuple[int, ...] = ()) -> Any:
+    def _results(self, owner: Node, like: Any, shapes: list[Shape]) -> Any:
+        leaves = zip(trees.flatten(like).values(), shapes, strict=True)
         nodes = [
-            self.graph.add("result", (owner,), rows + node.shape, node.dtype, place)
-            for place, node in enumerate(shapes)
+            self.graph.add("result", (owner,), shape, leaf.dtype, place)
+            for place, (leaf, shape) in enumerate(leaves)
         ]
         return trees.rebuild(like, map(self.recorder.placeholder, nodes))
 
@@ -91,22 +92,25 @@ class Tracer(Machine):
                     new if stored else self.graph.add("pointwise", (new,), new.shape, new.dtype, ("cast",))
                 )
             self.watch.check()
-        return self._results(self.graph.add("loop", (turns, *starts), (), torch.bool, region), carry, starts)
+        owner = self.graph.add("loop", (turns, *starts), (), torch.bool, region)
+        return self._results(owner, carry, [start.shape for start in starts])
 
-    def each(self, ids: Tensor, body: Callable[[Tensor], Any], summed: bool) -> Any:
+    def each(self, ids: Tensor, body: Callable[[Tensor], Any], is_summed: Callable[[str], bool]) -> Any:
         if len(ids) == 1:
-            return super().each(ids, body, summed)
+            return super().each(ids, body, is_summed)
         all_ids = self.node(ids)
         with self.graph.nested() as region:
             index = self._index()
             own = index if all_ids.op == "iota" else self._picked(all_ids, self.node(index))
             result = body(own)
-            values = [self.node(leaf) for leaf in trees.flatten(result).values()]
-            for place, value in enumerate(values):
+            shapes = []
+            for place, (path, leaf) in enumerate(trees.flatten(result).items()):
+                value, summed = self.node(leaf), is_summed(path)
                 self.graph.add("emit", (unshaped(value),), (), value.dtype, (place, summed))
+                shapes.append(value.shape if summed else (len(ids), *value.shape))
             self.watch.check()
         owner = self.graph.add("each", (self._count(len(ids)),), (), torch.bool, region)
-        return self._results(owner, result, values, () if summed else (len(ids),))
+        return self._results(owner, result, shapes)
 
     def _picked(self, base: Node, row: Node) -> Tensor:
         return self.recorder.placeholder(self.graph.gather(base, row, (), ()))

@@ -53,12 +53,12 @@ def _subset(namespace: Any, names: frozenset[str] | None) -> Members:
 class Watch:
     """A snapshot of everything that can be reached from `roots`, a dict by name."""
 
-    def __init__(self, roots: dict[str, Any], ignored: tuple[type, ...] = (), strict: bool = True) -> None:
-        """Unless `strict`, it passes over whatever it cannot see into."""
+    def __init__(self, roots: dict[str, Any], ignored: tuple[Any, ...] = (), strict: bool = True) -> None:
+        """It passes over the `ignored` types and objects and, unless `strict`, what it cannot see into."""
         self._strict = strict
-        self._ignored = (Unwatched, Table, SharedTable, *ignored)
+        self._ignored = (Unwatched, Table, SharedTable, *(x for x in ignored if isinstance(x, type)))
         self.math_imports: list[tuple[Any, str]] = []
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[int, Any] = {id(x): x for x in ignored if not isinstance(x, type)}
         self._records: list[tuple[str, Callable[[], Members], Callable[[Members], None], Members]] = []
         generators = {
             "the generator of `random`": random.random.__self__,  # type: ignore[attr-defined]

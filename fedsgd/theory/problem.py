@@ -143,7 +143,7 @@ class Problem:
         )
         self.process = precise if isinstance(precise, Dependent) else None
         self.precise = precise.law if isinstance(precise, Dependent) else precise
-        check_model(self.model, self.evaluated, self.precise.examples())
+        self.habits = check_model(self.model, self.evaluated, self.precise.examples())
         self.data_name = type(data).__name__
         self.start, self._loss = self.model.weights(), loss
 
@@ -231,6 +231,8 @@ class Problem:
     def optimum(self, constraint: Constraint | None) -> Optimum:
         if self.process and self.process.no_risk:
             return Optimum(reason=self.process.no_risk)
+        if self.habits.changes_buffers:
+            return Optimum(reason="the model's buffers change in training, and its risk with them")
         return self.recall(("optimum", constraint), partial(solve, self.risk, constraint))
 
     def optimum_error(self, constraint: Constraint | None) -> float | None:

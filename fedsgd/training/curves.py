@@ -42,8 +42,13 @@ class Curves:
         seconds = len(self.steps) * models * rows * (5 + 0.08 * size) * 1e-9
         self.stride = max(1, math.ceil(seconds / max(MEASURING_SECONDS, training_seconds)))
 
-    def record(self, weights: Tensor, regrets: Tensor | None) -> list[dict[str, float]]:
-        """Measure the next logged points from weights (runs, points, models, size), and give their rows."""
+    def record(
+        self, weights: Tensor, regrets: Tensor | None, buffers: Tensor | None = None
+    ) -> list[dict[str, float]]:
+        """Measure the next logged points from weights (runs, points, models, size), and give their rows.
+
+        `buffers` are those that go with the weights, packed, if the model changes any.
+        """
         first, last = len(self.rows), len(self.steps) - 1
         rows: list[dict[str, float]] = [
             {"step": step} for step in self.steps[first : first + weights.shape[1]]
@@ -60,8 +65,10 @@ class Curves:
                 collection.reset()
                 # At step 0 all models are usually the same, and two of them show the same mean and spread.
                 is_start = self.steps[first + chosen[-1]] == 0 and len(rows) == 1
-                are_same = is_start and bool((inputs == inputs[:1, :, :1]).all())
-                collection.update(inputs[:2, :, :1] if are_same else inputs[:, chosen])
+                given = [inputs] if buffers is None else [inputs, buffers]
+                are_same = is_start and all(bool((x == x[:1, :, :1]).all()) for x in given)
+                first_input, *others = (x[:2, :, :1] if are_same else x[:, chosen] for x in given)
+                collection.update(first_input, **({"buffers": others[0]} if others else {}))
                 for name, (means, errors) in collection.compute().items():
                     for place, mean, error in zip(chosen, means.tolist(), errors.tolist(), strict=True):
                         rows[place] |= {name: mean, f"{name}_stderr": error}

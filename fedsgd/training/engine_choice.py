@@ -17,7 +17,6 @@ from fedsgd.training.program import Program
 from fedsgd.training.recipe import Recipe
 
 Parts = dict[str, Any]
-_UNWATCHED = (nx.Graph,)
 
 
 class _Outpaced(Exception):
@@ -27,6 +26,9 @@ class _Outpaced(Exception):
 class _Choice:
     def __init__(self, program: Program, recipe: Recipe, parts: Parts, notes: list[str]) -> None:
         self.program, self.recipe, self.parts, self.notes = program, recipe, parts, notes
+        learner = program.learner
+        # Buffers that the step changes are in its tables. The module's own only show the latest output.
+        self._ignored = (nx.Graph, *(learner.model.buffers() if learner.buffers.start else ()))
 
     def _vet(self, graph: Graph) -> None:
         if self.recipe.engine == "auto" and is_faster_batched(
@@ -42,7 +44,7 @@ class _Choice:
                 recipe.runs,
                 recipe.seed,
                 parts,
-                _UNWATCHED,
+                self._ignored,
                 device=recipe.device,
                 steps=recipe.steps,
                 vet=self._vet,
@@ -74,7 +76,7 @@ class _Choice:
     def batched(self) -> Engine:
         if self.program.schedule:  # Beside torch's own overhead, the real scheduler costs nothing.
             self.program.schedule.compiled = False
-        return BatchedEngine(self.program, self.recipe.runs, self.recipe.seed, self.parts, _UNWATCHED)
+        return BatchedEngine(self.program, self.recipe.runs, self.recipe.seed, self.parts, self._ignored)
 
     def eager(self) -> Engine:
         return EagerEngine(self.program, self.recipe.runs, self.recipe.seed)

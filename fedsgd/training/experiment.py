@@ -107,7 +107,7 @@ class Experiment(LightningModule):
         finally:  # The points before a divergence are worth seeing too.
             for row in simulation.curves.rows[logged:]:
                 self._log_point(row)
-        simulation.problem.model.load(simulation.output())
+        simulation.show_output()
         simulation.seconds["train"] = time.perf_counter() - self._started
         self.optimizers().step()  # type: ignore[union-attr]
         self.trainer.should_stop |= simulation.is_done

@@ -9,25 +9,25 @@ from torch import Tensor
 
 from fedsgd.data import Dependent, Rows
 from fedsgd.data.dependent import Cursor
-from fedsgd.engines import Draw, Table, branching, each, loop, when
+from fedsgd.engines import Draw, Table, branching, each, loop, trees, when
 from fedsgd.engines.primitives import Memory, machine
 from fedsgd.engines.replicas import Replicas
 from fedsgd.engines.torch_draws import drawing_from
 from fedsgd.engines.watch import Unwatched
 from fedsgd.errors import SettingError
-from fedsgd.objective import join, split
 from fedsgd.optim import Constraint
 from fedsgd.parts import called_with
 from fedsgd.samplers import Feed, Gradient, Sampler
 from fedsgd.samplers.base import first_draw, later_draw
 from fedsgd.theory.problem import Problem
+from fedsgd.training.buffers import Buffers
 from fedsgd.training.optimizers import Factory, Settings, Stepper
 
 _LARGEST_CHUNK = 1024
 _SERVER_SLOT = -1
 
-# What is worked out on a batch's features and targets, such as the loss's gradient.
-Derivative = Callable[[Tensor, Tensor], Tensor]
+# What is worked out on a batch's features and targets and the model's buffers, such as the loss's gradient.
+Derivative = Callable[[Tensor, Tensor, list[Tensor]], Tensor]
 
 
 class Fault(NamedTuple):
@@ -51,7 +51,9 @@ class StreamLearner(Unwatched):
         constraint: Constraint | None,
         slots: int,
         server: Factory | None,
+        buffers: Buffers,
     ) -> None:
+        self.buffers, self._habits = buffers, problem.habits
         self.model, self.source, self.sampler, self.constraint = (
             problem.model,
             problem.source,
@@ -72,6 +74,7 @@ class StreamLearner(Unwatched):
         fewest = int(self.source.sizes.min()) if isinstance(self.source, Rows) else 1
         self._chunk = fewest // -(-fewest // _LARGEST_CHUNK)
         self._chunks_fit = isinstance(self.source, Rows) and not (self.source.sizes % self._chunk).any()
+        self._is_one_chunk = isinstance(self.source, Rows) and int(self.source.sizes.max()) == self._chunk
 
     def start(self) -> None:
         def begin(agent: Tensor) -> None:
@@ -81,6 +84,7 @@ class StreamLearner(Unwatched):
             self._streams.write(agent, {"count": 0, "state": state})
 
         each(self.source.agents, begin)
+        self.buffers.begin()
         self._fault.write(0, Fault(*torch.zeros(3, dtype=torch.int64)))
 
     def gradient(self, w: Tensor, agent: Tensor | int, penalty: Tensor | None = None) -> Gradient:
@@ -89,17 +93,7 @@ class StreamLearner(Unwatched):
         return self._estimate(partial(self.model.loss_gradient, w), penalty, w, agent)
 
     def curvature(self, w: Tensor, agent: Tensor | int, direction: Tensor) -> Gradient:
-        def product(features: Tensor, targets: Tensor) -> Tensor:
-            model = self.model
-            parameters = [piece.detach().requires_grad_() for piece in split(w, model.shapes)]
-            with torch.enable_grad():
-                loss = model.holding(parameters, lambda: model.loss(model.module(features), targets))
-                slopes = torch.autograd.grad(loss, parameters, create_graph=True, materialize_grads=True)
-                along = join(slopes) @ direction
-            if not along.requires_grad:
-                return torch.zeros_like(w)
-            return join(torch.autograd.grad(along, parameters, materialize_grads=True))
-
+        product = partial(self.model.loss_gradient, w, direction=direction)
         return self._estimate(product, self.model.l2 * direction if self.model.l2 else None, w, agent)
 
     def _estimate(
@@ -123,15 +117,21 @@ class StreamLearner(Unwatched):
     ) -> Tensor:
         def over_batch(indices: Tensor) -> Tensor:
             batch = self._batch(w, agent, indices, draw)
+            self._habits.check_batch(len(indices))
 
-            def differentiate(_: Tensor) -> Tensor:
+            def differentiate(before: tuple[Tensor, list[Tensor]]) -> tuple[Tensor, list[Tensor]]:
+                buffers = trees.copied(before[1])
+                # The first row tells apart the batches that share a draw, as the chunks of all rows do.
                 with drawing_from(lambda: draw.at("model", indices[0])):
-                    return derivative(*batch)
+                    return derivative(*batch, buffers), buffers
 
-            return branching(differentiate, torch.zeros_like(w))
+            value, buffers = branching(differentiate, (torch.zeros_like(w), self.buffers.read(agent)))
+            self.buffers.write(agent, buffers)
+            return value
 
         rows, name = self.source.rows(agent), type(self.sampler).__name__
         if indices is None:
+            self._habits.check_all_rows(in_one_piece=self._is_one_chunk)
             return self._over_all_rows(over_batch, rows, torch.zeros_like(w))
         if not isinstance(indices, Tensor) or indices.dim() > 1 or indices.dtype != torch.int64:
             raise SettingError(f"{name}.advance must give its row numbers as an int64 vector")

@@ -11,6 +11,10 @@ from torchmetrics.utilities import dim_zero_cat
 from fedsgd.objective import Risk
 
 
+def with_buffers(weights: Tensor, buffers: Tensor | None) -> Tensor:
+    return weights if buffers is None else torch.cat([weights, buffers], dim=-1)
+
+
 class CurveMetric(Metric):
     """A function of a model's weights, averaged over agents and then over runs. A subclass writes `measure`.
 
@@ -22,6 +26,8 @@ class CurveMetric(Metric):
     values: list[Tensor]
     #: How many data rows it reads for each model. Costly metrics are measured at fewer points.
     rows = 0
+    #: Whether it calls the model. If that changes its buffers, each row of weights then goes on with them.
+    calls_model = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -35,7 +41,8 @@ class CurveMetric(Metric):
         """One value for each matrix of weights (n, models, size). Override it to compare agents."""
         return self.measure(weights.flatten(0, 1)).double().reshape(weights.shape[:-1]).mean(-1)
 
-    def update(self, weights: Tensor) -> None:
+    def update(self, weights: Tensor, buffers: Tensor | None = None) -> None:
+        weights = with_buffers(weights, buffers if self.calls_model else None)
         self.values.append(self.measure_together(weights.flatten(0, 1)).double().reshape(weights.shape[:2]))
 
     def compute(self) -> Tensor:
@@ -69,7 +76,7 @@ class Disagreement(CurveMetric):
 class MeanLoss(CurveMetric):
     """The loss over the risk's rows, without the penalty."""
 
-    higher_is_better = False
+    higher_is_better, calls_model = False, True
 
     def __init__(self, risk: Risk) -> None:
         super().__init__()
@@ -105,7 +112,7 @@ def share_right(risk: Risk, predict: Callable[[Tensor], Tensor], w: Tensor) -> T
 class Accuracy(CurveMetric):
     """The share of the risk's rows, by weight, whose target is `predict(output)`."""
 
-    higher_is_better = True
+    higher_is_better, calls_model = True, True
 
     def __init__(self, risk: Risk, predict: Callable[[Tensor], Tensor]) -> None:
         super().__init__()

@@ -101,6 +101,7 @@ class OverAgents(CurveMetric):
     ) -> None:
         super().__init__()
         self.for_each_agent, self._combine, self.rows = values, combine, rows
+        self.calls_model = rows > 0
 
     def measure_together(self, weights: Tensor) -> Tensor:
         return self._combine(self.for_each_agent(weights))

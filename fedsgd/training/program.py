@@ -49,6 +49,7 @@ class Program:
         self._limit = min(norm_limit**2, torch.finfo(start.dtype).max)
         self._state, self._snapshots = Table("run", 1), Table("snapshots", most_stops)
         self._regrets = Table("regret snapshots", most_stops)
+        self._buffers = Table("buffer snapshots", most_stops)
         self._block = SharedTable(torch.zeros(2, dtype=torch.int64))
         self._stretches = SharedTable(torch.zeros(most_stops, 2, dtype=torch.int64))
         self._has_begun = False
@@ -66,6 +67,10 @@ class Program:
         outputs = self._snapshots.contents(memory)[:, :count]
         return outputs if self.cooperation.stacked else outputs.unsqueeze(2)
 
+    def buffers(self, memory: Memory, count: int) -> list[Tensor]:
+        """Beside `snapshots`, each buffer that the model changes, as (runs, stops, models, …)."""
+        return [values[:, :count] for values in self._buffers.contents(memory)]
+
     def regrets(self, memory: Memory, count: int) -> Tensor | None:
         """The sums of `excess` over all steps up to the first `count` stops, as (runs, stops)."""
         return self._regrets.contents(memory)[:, :count] if self._excess else None
@@ -78,7 +83,8 @@ class Program:
 
     def __call__(self) -> None:
         when(self._block.read(0).bool(), self._begin, None)
-        self._state.write(0, loop(self._block.read(1), self._stretch, self._state.read(0)))
+        with self.learner.buffers.in_use():
+            self._state.write(0, loop(self._block.read(1), self._stretch, self._state.read(0)))
 
     def _begin(self, _: None) -> None:
         self.learner.step, self.learner.settings = torch.tensor(0), ()
@@ -89,12 +95,14 @@ class Program:
             w.double() if self.averaged else None,
             torch.zeros((), dtype=torch.float64) if self._excess else None,
         )
-        self._state.write(0, _Run(w, self.cooperation.start(w), average, regret, torch.tensor(0)))
+        with self.learner.buffers.in_use():
+            self._state.write(0, _Run(w, self.cooperation.start(w), average, regret, torch.tensor(0)))
 
     def _stretch(self, stop: Tensor, run: _Run) -> _Run:
         done, length = self._stretches.read(stop)
         run = loop(length, lambda index, run: self._step(done + index + 1, run), run)
         self._snapshots.write(stop, run.output())
+        self._buffers.write(stop, self.learner.buffers.stacked())
         if self._excess:
             self._regrets.write(stop, run.regret)
         return run

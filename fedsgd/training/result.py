@@ -154,7 +154,7 @@ class Result:
             curves.frame(),
             forecast.lines.loc[: simulation.step].reset_index(),
             spent.iloc[:-1],
-            agent_table(setup, curves.metrics if simulation.is_done else {}, simulation.weights),
+            agent_table(setup, curves.metrics if simulation.is_done else {}, simulation.measurable()),
             problem.model.module,
             simulation.weights,
             optimum.weights if optimum else None,

@@ -12,10 +12,13 @@ from fedsgd.data import AgentData
 from fedsgd.engines.base import EagerEngine
 from fedsgd.errors import DivergenceError, SettingError
 from fedsgd.optim import Simplex
+from fedsgd.theory.model_checks import is_untouched, snapshot
+from fedsgd.training.buffers import buffers_for, mean_of
 from fedsgd.training.curves import Curves
 from fedsgd.training.engine_choice import choose_engine
 from fedsgd.training.forecast import PREDICTED, Forecast
 from fedsgd.training.learner import StreamLearner
+from fedsgd.training.metrics import with_buffers
 from fedsgd.training.program import Program
 from fedsgd.training.recipe import Recipe
 from fedsgd.training.regret import SAMPLED_ROWS
@@ -38,7 +41,9 @@ class Simulation:
         self.notes = problem.notes
         self.updates = round(recipe.steps * recipe.runs * cooperation.updates)
         self._models = cooperation.agents if cooperation.stacked else 1
-        snapshot_bytes = recipe.runs * self._models * problem.model.size * problem.dtype.itemsize
+        buffers = buffers_for(setup)
+        model_bytes = problem.model.size * problem.dtype.itemsize + sum(x.nbytes for x in buffers.start)
+        snapshot_bytes = recipe.runs * self._models * model_bytes
         checks.fits_in_memory(
             f"The weights of {recipe.runs:,} runs", 4 * snapshot_bytes, "Lower runs or the number of agents."
         )
@@ -59,6 +64,7 @@ class Simulation:
             constraint=rule.constraint,
             slots=cooperation.slots,
             server=rule.server,
+            buffers=buffers,
         )
         self.program = Program(
             self.learner,
@@ -79,6 +85,8 @@ class Simulation:
         self.step, self._block_steps = 0, 0
         self.start = problem.model.weights()
         self.weights = self.start.expand(recipe.runs, self._models, -1)
+        #: Beside `weights`, each buffer that the model changes.
+        self.buffers = [x.expand(recipe.runs, self._models, *x.shape) for x in buffers.start]
 
     def _budget_metrics(self) -> None:
         size, batch = self.problem.row_work, self.recipe.sampler.nominal_batch_size(1)
@@ -150,7 +158,7 @@ class Simulation:
         end = min(self.step + length, logged[last_point])
         points = logged[first : bisect_right(logged, end)]
         self.program.plan(self.step, [*points, end])
-        self.engine()
+        self._run_block()
         self._block_steps = self._next_block(end - self.step, time.perf_counter() - started)
         self.step = end
 
@@ -158,11 +166,24 @@ class Simulation:
         failure = self.program.divergence(self.engine.memory)
         sound = len(points) if failure is None else bisect_right(points, failure[0] - 1)
         regrets = self.program.regrets(self.engine.memory, sound)
-        rows = self.curves.record(snapshots[:, :sound], regrets) if sound else []
+        buffers = self.program.buffers(self.engine.memory, len(points) + 1)
+        packed = self.problem.evaluated.packed(buffers, 3)[:, :sound] if buffers else None
+        rows = self.curves.record(snapshots[:, :sound], regrets, packed) if sound else []
         if failure:
             raise self._diverged(*failure)
-        self.weights = snapshots[:, -1].clone()
+        self.weights, self.buffers = snapshots[:, -1].clone(), [x[:, -1].clone() for x in buffers]
         return rows
+
+    def _run_block(self) -> None:
+        """A trace refuses a step that changes the module's own buffers. Eagerly, it shows only afterwards."""
+        model = self.problem.model
+        before = snapshot(model.buffers()) if isinstance(self.engine, EagerEngine) else None
+        self.engine()
+        if before and not is_untouched(model.buffers(), before):
+            raise SettingError(
+                f"{type(model.module).__name__} changed a buffer in training, but not on the trial batches. "
+                "Give it the attribute changes_buffers = True."
+            )
 
     def _next_block(self, steps: int, seconds: float) -> int:
         if isinstance(self.engine, EagerEngine):
@@ -194,3 +215,12 @@ class Simulation:
     def output(self) -> Tensor:
         """The first run's model, or the mean of its agents' models."""
         return self.weights[0].mean(0)
+
+    def show_output(self) -> None:
+        """Put it into the module, with its buffers."""
+        self.problem.model.load(self.output(), mean_of([x[0] for x in self.buffers]))
+
+    def measurable(self) -> Tensor:
+        """`weights`, followed by the buffers that belong to them."""
+        packed = self.problem.evaluated.packed(self.buffers, 2) if self.buffers else None
+        return with_buffers(self.weights, packed)
