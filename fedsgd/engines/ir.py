@@ -12,6 +12,8 @@
 | scatter | base, offsets, values | strides, add | base, with values[i] put or added at those places |
 | pointwise | operands | name, … | one operation on operands of equal shape |
 | reduce | operand | name | sum, prod, max or min over the trailing dimensions |
+| call | operands | call | a whole ATen operation, which only the batched engine records |
+| output | call | place | one of the tensors that it gives |
 | read, write | row[, value] | column | ordered effects on a table |
 | loop | count, starts | region | carries that the region's `yields` replace each turn |
 | each | count | region | independent turns, whose `emit`s are stacked or summed |
@@ -121,6 +123,11 @@ def is_reshape(node: Node) -> bool:
 def unshaped(node: Node) -> Node:
     """The node that holds the same elements in the same order."""
     return node.args[0] if is_reshape(node) else node
+
+
+def viewed(node: Node) -> Node:
+    """The node whose elements this one shows."""
+    return viewed(node.args[0]) if node.op == "view" else node
 
 
 def is_repeated(node: Node) -> bool:

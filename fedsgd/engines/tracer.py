@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from fedsgd.engines import trees
-from fedsgd.engines.ir import Graph, Node, unshaped
+from fedsgd.engines.ir import Graph, Node, Shape, unshaped
 from fedsgd.engines.primitives import Column, Index, Machine, Memory, running_on, when
 from fedsgd.engines.recorder import Recorder
 from fedsgd.engines.refusal import Untraceable, unswallowed
@@ -50,10 +51,10 @@ class _Path:
 class Tracer(Machine):
     tracing = True
 
-    def __init__(self, watch: Watch, filler: float) -> None:
+    def __init__(self, watch: Watch, recorder: Recorder) -> None:
         super().__init__(Memory(0))
         self.watch = watch
-        self.recorder = Recorder(filler)
+        self.recorder = recorder
         self.graph = self.recorder.graph
         self._path: _Path | None = None
         self._branches = 0
@@ -67,10 +68,11 @@ class Tracer(Machine):
     def _index(self) -> Tensor:
         return self.recorder.placeholder(self.graph.add("index", (), (), torch.int64))
 
-    def _results(self, owner: Node, like: Any, shapes: list[Node], rows: tuple[int, ...] = ()) -> Any:
+    def _results(self, owner: Node, like: Any, shapes: list[Shape]) -> Any:
+        leaves = zip(trees.flatten(like).values(), shapes, strict=True)
         nodes = [
-            self.graph.add("result", (owner,), rows + node.shape, node.dtype, place)
-            for place, node in enumerate(shapes)
+            self.graph.add("result", (owner,), shape, leaf.dtype, place)
+            for place, (leaf, shape) in enumerate(leaves)
         ]
         return trees.rebuild(like, map(self.recorder.placeholder, nodes))
 
@@ -90,22 +92,25 @@ class Tracer(Machine):
                     new if stored else self.graph.add("pointwise", (new,), new.shape, new.dtype, ("cast",))
                 )
             self.watch.check()
-        return self._results(self.graph.add("loop", (turns, *starts), (), torch.bool, region), carry, starts)
+        owner = self.graph.add("loop", (turns, *starts), (), torch.bool, region)
+        return self._results(owner, carry, [start.shape for start in starts])
 
-    def each(self, ids: Tensor, body: Callable[[Tensor], Any], summed: bool) -> Any:
+    def each(self, ids: Tensor, body: Callable[[Tensor], Any], is_summed: Callable[[str], bool]) -> Any:
         if len(ids) == 1:
-            return super().each(ids, body, summed)
+            return super().each(ids, body, is_summed)
         all_ids = self.node(ids)
         with self.graph.nested() as region:
             index = self._index()
             own = index if all_ids.op == "iota" else self._picked(all_ids, self.node(index))
             result = body(own)
-            values = [self.node(leaf) for leaf in trees.flatten(result).values()]
-            for place, value in enumerate(values):
+            shapes = []
+            for place, (path, leaf) in enumerate(trees.flatten(result).items()):
+                value, summed = self.node(leaf), is_summed(path)
                 self.graph.add("emit", (unshaped(value),), (), value.dtype, (place, summed))
+                shapes.append(value.shape if summed else (len(ids), *value.shape))
             self.watch.check()
         owner = self.graph.add("each", (self._count(len(ids)),), (), torch.bool, region)
-        return self._results(owner, result, values, () if summed else (len(ids),))
+        return self._results(owner, result, shapes)
 
     def _picked(self, base: Node, row: Node) -> Tensor:
         return self.recorder.placeholder(self.graph.gather(base, row, (), ()))
@@ -169,6 +174,15 @@ class Tracer(Machine):
         return when(~condition, lambda value: self.branching(function, value, (*answers, False)), carry)
 
 
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = enabled
+
+
 class _PythonBoundary(TorchFunctionMode):
     """Catches the calls by which a traced value would leave PyTorch, and those that bring Numbers in."""
 
@@ -196,6 +210,9 @@ class _PythonBoundary(TorchFunctionMode):
             )
             with self:
                 return func(outputs, inputs, **kwargs)
+        if name == "lstm":  # oneDNN's kernel hands its backward pass a workspace that cannot be batched.
+            with _without_onednn():
+                return func(*args, **kwargs)
         if name.startswith("_foreach_"):
             return self._for_each(name.removeprefix("_foreach_"), args, kwargs)
         if has_numbers(*args, *kwargs.values()):
@@ -258,6 +275,7 @@ class _PythonBoundary(TorchFunctionMode):
 @contextmanager
 def _recording(tracer: Tracer) -> Iterator[None]:
     with (
+        sdpa_kernel(SDPBackend.MATH),  # Attention as ordinary operations.
         unswallowed(),
         running_on(tracer),
         math_on_numbers(tracer.watch.math_imports),
@@ -267,9 +285,9 @@ def _recording(tracer: Tracer) -> Iterator[None]:
         yield
 
 
-def trace(program: Callable[[], None], seed: Tensor, watch: Watch, filler: float) -> Graph:
+def trace(program: Callable[[], None], seed: Tensor, watch: Watch, recorder: Recorder) -> Graph:
     """Record one call of `program`. Whatever it did to the watched Python state is undone."""
-    tracer = Tracer(watch, filler)
+    tracer = Tracer(watch, recorder)
     try:
         with _recording(tracer):
             tracer.seed = tracer.read_shared(seed, 0)

@@ -35,7 +35,7 @@ class _Holdings:
         risk, results = self.risk, None
         weights = weights.to(risk.model.dtype).expand(-1, self.agents, -1)
         for size in self.sizes[self.sizes > 0].unique().tolist():
-            each_model = size * risk.features[0].numel() + risk.model.size
+            each_model = size * risk.row_values + risk.model.size
             together = max(1, _CHUNK // (each_model * len(weights)))
             for agents in (self.sizes == size).nonzero()[:, 0].split(together):
                 rows = self._order[self._starts[agents, None] + torch.arange(size)]
@@ -101,6 +101,7 @@ class OverAgents(CurveMetric):
     ) -> None:
         super().__init__()
         self.for_each_agent, self._combine, self.rows = values, combine, rows
+        self.calls_model = rows > 0
 
     def measure_together(self, weights: Tensor) -> Tensor:
         return self._combine(self.for_each_agent(weights))
