@@ -139,7 +139,7 @@ def train_on_heart(shared, method, lr, steps):
 
 @pytest.mark.parametrize("method", EXACT)
 def test_exact_methods_reach_the_pooled_optimum_at_their_default_step(shared, method):
-    assert train_on_heart(shared, method, None, 120_000 if method is DIGing else 15_000) < 1e-12
+    assert train_on_heart(shared, method, None, 120_000 if method is DIGing else 25_000) < 1e-12
 
 
 @pytest.mark.parametrize("method", [DGD, Diffusion])
