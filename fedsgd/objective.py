@@ -61,7 +61,7 @@ class _Scope(nn.Module):
 
 
 def _holders(module: nn.Module, members: Callable[..., Any], tensors: list[Any]) -> dict[str, int]:
-    """Each name that holds one of the tensors, once. torch's own tying fails to restore a layer used twice."""
+    """Each name that holds one of the tensors, once. torch's tying fails to restore a layer used twice."""
     places = {id(tensor): place for place, tensor in enumerate(tensors)}
     return {
         f"module.{name}": places[id(tensor)]

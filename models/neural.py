@@ -18,11 +18,11 @@ Task = Literal["auto", "multiclass", "regression"]
 
 def _widths(name: str, value: int | Sequence[int]) -> tuple[int, ...]:
     listed = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
-    return tuple(checks.count(name, width) for width in listed)  # type: ignore[arg-type]
+    return tuple(checks.count(name, width) for width in listed)
 
 
 class _Network(nn.Module):
-    """A subclass writes `_body`. Its ReLU layers get He's random start, and a linear layer follows them."""
+    """A subclass writes `_body`. A linear layer follows that, and all start with torch's own draws."""
 
     task = "auto"
 
@@ -63,11 +63,7 @@ class _Network(nn.Module):
         if len(self.layers):
             return
         body, width = self._body(shape or (features,))
-        last = nn.Linear(width, classes or 1, self.bias)
-        for layer in body:
-            if isinstance(layer, nn.Linear | nn.Conv2d):
-                nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
-        self.layers.extend([*body, last]).to(self._zero.dtype)
+        self.layers.extend([*body, nn.Linear(width, classes or 1, self.bias)]).to(self._zero.dtype)
 
     def _activation(self) -> list[nn.Module]:
         return [nn.ReLU(), nn.Dropout(self.dropout)] if self.dropout else [nn.ReLU()]

@@ -44,6 +44,8 @@ _GENERATORS: dict[type, Any] = {
     torch.Generator: (lambda g: g.get_state().numpy(), lambda g, state: g.set_state(torch.from_numpy(state))),
 }
 _SAMPLED_ABOVE = 2**18
+# torch's recurrent layers list their parameters here, and renew the lists whenever those are replaced.
+_RECURRENT_CACHES = ("_flat_weights", "_flat_weight_refs")
 
 
 def is_value(item: Any) -> bool:
@@ -116,9 +118,10 @@ def _contents(item: Any) -> Members:
     slots = _slots(item)
     if not slots and not hasattr(item, "__dict__"):
         raise Untraceable(f"it uses a {type(item).__name__}, whose state cannot be seen")
+    caches = _RECURRENT_CACHES if isinstance(item, torch.nn.RNNBase) else ()
     return {
         **{name: getattr(item, name) for name in slots if hasattr(item, name)},
-        **getattr(item, "__dict__", {}),
+        **{name: value for name, value in getattr(item, "__dict__", {}).items() if name not in caches},
     }
 
 

@@ -77,8 +77,9 @@ def _result(name: str, given: dict[str, Any]) -> Tensor:
         return torch.empty_like(given["self"], dtype=given.get("dtype"))
     if operands := [x for x in given.values() if isinstance(x, Tensor)]:  # A normal's mean and deviation.
         return torch.empty_like(sum(operands[1:], operands[0]))
-    whole = torch.int64 if name in ("randint", "randperm") else None
-    return torch.empty(given.get("size", given.get("n")), dtype=given.get("dtype") or whole)
+    # The schemas give their default, int64, as a number.
+    dtype = torch.int64 if isinstance(given["dtype"], int) else given["dtype"]
+    return torch.empty(given["size"] if "size" in given else given["n"], dtype=dtype)
 
 
 class _Operations(DispatchMode):

@@ -19,7 +19,8 @@ class _Counter(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         outputs, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
-        self.values += 0 if func.is_view else sum(output.numel() for output in tensors_in(outputs))
+        is_new = not func.is_view and not name.endswith("_")
+        self.values += is_new * sum(output.numel() for output in tensors_in(outputs))
         if name == "convolution":
             self.multiplications += outputs.numel() * args[1][0].numel()
         elif name in ("mm", "bmm", "mv", "addmm", "addmv", "baddbmm"):

@@ -20,9 +20,8 @@ def probes(risk: Risk, count: int) -> Tensor:
         count, risk.model.size, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
     )
     typical = risk.features[risk.spread_rows(64)].double().square().mean().sqrt().clamp(min=1e-30)
-    return (noise * torch.logspace(-1, 2, count)[:, None] / (typical * risk.model.size**0.5)).to(
-        risk.model.dtype
-    )
+    noise.mul_(torch.logspace(-1, 2, count)[:, None]).div_(typical * risk.model.size**0.5)
+    return noise.to(risk.model.dtype)
 
 
 def with_ones(features: Tensor, bias: bool) -> Tensor:

@@ -38,10 +38,10 @@ class Habits:
     mixes_rows: bool
     takes_one_row: bool
 
-    def check_batch(self, rows: int) -> None:
-        if rows == 1 and not self.takes_one_row:
+    def check_batch(self, rows: float) -> None:
+        if rows < 2 and not self.takes_one_row:
             raise SettingError(
-                f"{self.name} cannot train on one row at a time, as BatchNorm cannot; raise sampler.batch_size"
+                f"{self.name} needs several rows in a batch, as BatchNorm does; raise sampler.batch_size"
             )
 
     def check_all_rows(self, *, in_one_piece: bool) -> None:

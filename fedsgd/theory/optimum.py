@@ -41,10 +41,11 @@ class Optimum:
 def looks_convex(risk: Risk) -> bool:
     """Whether single rows' losses lie below their chords. Any neural network fails this at once."""
     points, rows = probes(risk, min(48, max(12, _PROBED_WEIGHTS // risk.model.size))), risk.spread_rows(8)
+    halfway = (points[1:] + points[:-1]).div_(2)
     for row in rows:
         single = risk.on_rows(row[None])
         ends = single.for_each(single.mean_loss, points)
-        middles = single.for_each(single.mean_loss, (points[1:] + points[:-1]) / 2)
+        middles = single.for_each(single.mean_loss, halfway)
         chords = (ends[1:] + ends[:-1]) / 2
         if not (middles <= chords + 100 * torch.finfo(ends.dtype).eps * (1 + chords.abs())).all():
             return False
@@ -165,9 +166,9 @@ class _Solver:
         return Optimum(self.risk(w).item(), None if reason else w, reason + hint, w)
 
 
-def solve(risk: Risk, constraint: Constraint | None = None) -> Optimum:
-    """Minimise the risk, within the constraint if there is one, in float64."""
-    if not looks_convex(risk):
+def solve(risk: Risk, constraint: Constraint | None = None, is_convex: bool | None = None) -> Optimum:
+    """Minimise the risk, within the constraint if there is one, in float64. `is_convex` saves a test."""
+    if not (looks_convex(risk) if is_convex is None else is_convex):
         return Optimum(reason="the model's loss is not convex in its weights")
     try:
         return _Solver(risk.in_float64()).solve(constraint)

@@ -19,7 +19,7 @@ from fedsgd.parts import called_with
 from fedsgd.samplers import MiniBatch, Sampler
 from fedsgd.theory.forms import probes
 from fedsgd.theory.model_checks import check_model, refuse_gradient_hooks
-from fedsgd.theory.optimum import Optimum, solve
+from fedsgd.theory.optimum import Optimum, looks_convex, solve
 
 T = TypeVar("T")
 Model = nn.Module | Callable[..., nn.Module]
@@ -228,12 +228,16 @@ class Problem:
         test = getattr(self.precise, "test", None)
         return test and Risk(self.evaluated, *test)
 
+    @property
+    def is_convex(self) -> bool:
+        return not self.habits.changes_buffers and self.recall("is_convex", lambda: looks_convex(self.risk))
+
     def optimum(self, constraint: Constraint | None) -> Optimum:
         if self.process and self.process.no_risk:
             return Optimum(reason=self.process.no_risk)
         if self.habits.changes_buffers:
             return Optimum(reason="the model's buffers change in training, and its risk with them")
-        return self.recall(("optimum", constraint), partial(solve, self.risk, constraint))
+        return self.recall(("optimum", constraint), partial(solve, self.risk, constraint, self.is_convex))
 
     def optimum_error(self, constraint: Constraint | None) -> float | None:
         """About the MSD between the true optimum and that of a sample which stands in for the data."""

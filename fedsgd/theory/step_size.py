@@ -4,10 +4,35 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedsgd.errors import SettingError
 from fedsgd.objective import Risk
 from fedsgd.theory.newton import Curvature
+
+_TRIAL_BATCHES, _LARGEST_TRIAL_BATCH = 4, 64
+
+
+def batch_curvature(risk: Risk, w: Tensor, batch_size: float, *, pooled: bool) -> float:
+    """The largest curvature on a few batches. It serves a neural network, for which all rows cost too much.
+
+    Unless the rows are `pooled`, a batch holds neighbouring ones, as an agent's does.
+    """
+    size = int(min(batch_size, _LARGEST_TRIAL_BATCH, risk.rows))
+    offsets = torch.arange(size) * (risk.rows // size if pooled else 1)
+    sample = risk.spread_rows(4096)
+    longest = sample[risk.features[sample].flatten(1).double().norm(dim=1).argmax()]
+    firsts = [longest, *risk.spread_rows(_TRIAL_BATCHES)[:-1]]
+    # Only the plain form of attention can be differentiated twice.
+    with torch.random.fork_rng(devices=[]), sdpa_kernel(SDPBackend.MATH):
+        torch.default_generator.manual_seed(0)
+        batches = (risk.on_rows((first + offsets) % risk.rows) for first in firsts)
+        try:
+            return max(Curvature(batch, w).largest_eigenvalue() for batch in batches)
+        except RuntimeError as error:
+            raise SettingError(
+                f"The model cannot be differentiated twice ({error!s:.100}), so give optimizer.lr"
+            ) from error
 
 
 def safe_step_size(

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-
 from torch import Tensor
 
 from fedsgd.engines import Table, each

@@ -4,10 +4,11 @@ import math
 
 from fedsgd.cooperation import Centralized
 from fedsgd.errors import SettingError
+from fedsgd.objective import Risk
 from fedsgd.optim import Constraint, MirrorDescent, Optimizer, ProjectedSubgradient
 from fedsgd.theory.problem import Problem
 from fedsgd.theory.steepness import steepness
-from fedsgd.theory.step_size import safe_step_size
+from fedsgd.theory.step_size import batch_curvature, safe_step_size
 from fedsgd.training.recipe import Recipe
 
 
@@ -26,9 +27,26 @@ def _mirror_lr(example: MirrorDescent, recipe: Recipe, problem: Problem) -> tupl
     return extent / (steepest * horizon), "the domain's extent and the largest gradient"
 
 
+def _network_lr(recipe: Recipe, problem: Problem, *, pooled: bool) -> float | None:
+    """1/(2L), as for a convex model, but with the L of the batches that training meets, in its own mode."""
+    sampler, risk, model = recipe.sampler, problem.risk, problem.model.copy(problem.evaluated.dtype)
+    rows = max(sampler.nominal_batch_size(1), 1 / sampler.variance if sampler.variance else math.inf)
+    if pooled and not problem.habits.mixes_rows:
+        rows /= problem.weights.square().sum().item()
+    problem.habits.check_batch(rows)
+    curvature = batch_curvature(
+        Risk(model, risk.features, risk.targets), model.weights(), rows, pooled=pooled
+    )
+    amplification = sampler.amplification * recipe.cooperation.amplification
+    return float(f"{1 / (2 * amplification * curvature):.2g}") if 0 < curvature < math.inf else None
+
+
 def _safe_lr(recipe: Recipe, problem: Problem, constraint: Constraint | None, decays: bool) -> float:
     sampler, cooperation = recipe.sampler, recipe.cooperation
-    if isinstance(cooperation, Centralized) or cooperation.agents == 1:
+    pooled = isinstance(cooperation, Centralized) or cooperation.agents == 1
+    if not problem.is_convex and (lr := _network_lr(recipe, problem, pooled=pooled)):
+        return lr
+    if pooled:
         variance = sampler.variance * problem.weights.square().sum().item()
         worst_rows = min(1.0, variance)
     else:  # An agent that steps on its own data meets that data's curvature, and its own optimum's pull.

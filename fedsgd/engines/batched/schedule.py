@@ -52,8 +52,9 @@ class Schedule:
 
     def _note_use(self, value: Node, region: Region, place: int) -> None:
         while region is not self._homes[value]:
-            assert region.owner
-            region, place = region.owner.region, self._places[region.owner]
+            owner = region.owner
+            assert owner is not None
+            region, place = owner.region, self._places[owner]
         self._uses[value].append(place)
 
     def owns_base(self, scatter: Node) -> bool:
