@@ -63,7 +63,7 @@ WHOLE = {
         (x * 5).int().clamp(min=0) ** 7,
         x.round(decimals=1),
     ),
-    "narrow dtypes": lambda x, y: (x.half().double(), x.bfloat16() * 3, (x * 20).to(torch.int8) + 1),
+    "narrow dtypes": lambda x, y: (x.half().double(), x.bfloat16()[y.argmax(0)] * 3, (x * 20).to(torch.int8) + 1),
 }
 
 
@@ -163,6 +163,8 @@ def test_a_lane_that_sits_out_neither_writes_nor_fails_nor_spreads_nan():
 def test_a_lane_that_takes_part_does_fail():
     with pytest.raises(fedsgd.FedSGDError, match="out of range for a dimension of size 3"):
         run_on("batched", lambda x: each(4, lambda k: F.embedding(k, x * k)), torch.ones(3, 2))
+    with pytest.raises(RuntimeError, match="not positive-definite"):
+        run_on("batched", lambda x: each(3, lambda k: torch.linalg.cholesky(x - k)), 3 * torch.eye(2))
 
 
 @pytest.mark.parametrize("chunk_bytes", [1, 700, 2**26])

@@ -125,13 +125,13 @@ KINKED_ROWS = [
 ]
 
 
-def assert_agree_step_by_step(row, steps, device):
+def assert_agree_step_by_step(row, steps, device, engine="fused"):
     def simulation(engine, device):
         settings = parts(*row)
         data = settings.pop("data")
         return Simulation(Recipe(steps=steps, metrics=[], engine=engine, device=device, **settings), data)
 
-    eager, fused = simulation("eager", "cpu"), simulation("fused", device)
+    eager, fused = simulation("eager", "cpu"), simulation(engine, device)
     for step in range(steps + 1):
         for each in (eager, fused):
             each.program.plan(max(0, step - 1), [step])
@@ -145,6 +145,11 @@ def assert_agree_step_by_step(row, steps, device):
 @pytest.mark.parametrize("row", KINKED_ROWS, ids="-".join)
 def test_kinked_combinations_agree_step_by_step_from_equal_states(row):
     assert_agree_step_by_step(row, 100, "cpu")
+
+
+@pytest.mark.parametrize("row", KINKED_ROWS[::2], ids="-".join)
+def test_kinked_combinations_agree_step_by_step_when_batched(row):
+    assert_agree_step_by_step(row, 40, "cpu", "batched")
 
 
 STOCK = [
@@ -200,8 +205,9 @@ def test_schedulers_are_right_whether_compiled_or_tabulated(scheduler, compiled)
         "sampler": Bernoulli(0.7),
         "steps": 150,
     }
-    fused = train(engine="fused", **settings)
-    assert_same_weights(fused, train(engine="eager", **settings))
+    fused, *others = (train(engine=engine, **settings) for engine in ("fused", "batched", "eager"))
+    for result in others:
+        assert_same_weights(fused, result)
     assert compiled in (None, not fused.summary["notes"]), fused.summary["notes"]
 
 

@@ -13,6 +13,7 @@
 | pointwise | operands | name, … | one operation on operands of equal shape |
 | reduce | operand | name | sum, prod, max or min over the trailing dimensions |
 | call | operands | call | a whole ATen operation, which only the batched engine records |
+| check | operands | call | one that gives nothing, and may raise |
 | output | call | place | one of the tensors that it gives |
 | read, write | row[, value] | column | ordered effects on a table |
 | loop | count, starts | region | carries that the region's `yields` replace each turn |

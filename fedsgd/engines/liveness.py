@@ -7,12 +7,13 @@ from fedsgd.engines.primitives import Column
 
 
 def prune(graph: Graph) -> None:
-    """Keep the writes that matter, and what they need. A loop loses the carries that nothing uses."""
+    """Keep the checks, the writes that matter, and what they need. A loop loses the carries that nothing uses."""
     writes: defaultdict[Column, list[Node]] = defaultdict(list)
     for node in graph.root.walk():
         if node.op == "write":
             writes[node.detail].append(node)
     pending = [node for column, nodes in writes.items() if not column.optional for node in nodes]
+    pending += [node for node in graph.root.walk() if node.op == "check"]
     live: set[Node] = set()
     while pending:
         node = pending.pop()

@@ -83,6 +83,10 @@ def is_composite(func: Any) -> bool:
     return func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
+def has_decomposition(func: Any) -> bool:
+    return func in _decompositions()
+
+
 def vmapped(function: Callable[..., list[Tensor]], operands: Sequence[Tensor], count: int) -> list[Tensor]:
     """`torch.vmap` without its costly front end. An operand with one row serves all `count` of them.
 

@@ -276,6 +276,7 @@ class _PythonBoundary(TorchFunctionMode):
 def _recording(tracer: Tracer) -> Iterator[None]:
     with (
         sdpa_kernel(SDPBackend.MATH),  # Attention as ordinary operations.
+        torch.random.fork_rng(devices=[]),
         unswallowed(),
         running_on(tracer),
         math_on_numbers(tracer.watch.math_imports),

@@ -15,7 +15,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from fedsgd.engines.objects import Members, differences, is_value, members, refill, same
 from fedsgd.engines.primitives import SharedTable, Table
@@ -60,10 +59,9 @@ class Watch:
         self.math_imports: list[tuple[Any, str]] = []
         self._seen: dict[int, Any] = {id(x): x for x in ignored if not isinstance(x, type)}
         self._records: list[tuple[str, Callable[[], Members], Callable[[Members], None], Members]] = []
-        generators = {
+        generators = {  # torch's is not among them, since the recorder sees each draw from it.
             "the generator of `random`": random.random.__self__,  # type: ignore[attr-defined]
             "the generator of `numpy.random`": np.random.mtrand._rand,
-            "the generator of `torch`": torch.default_generator,
         }
         for label, root in (generators | roots).items():
             self.add(label, root)

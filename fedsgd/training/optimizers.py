@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from fedsgd.engines import Draw, draw
-from fedsgd.engines.scalars import tensor_of
 from fedsgd.engines.torch_draws import drawing_from
 from fedsgd.engines.watch import Watch
 from fedsgd.errors import FedSGDError, SettingError
@@ -111,7 +110,8 @@ class Stepper:
         chosen: dict[str, Any],
         w: Tensor,
     ) -> None:
-        self.shapes, self.random_calls = shapes, 0
+        self.shapes = shapes
+        self._latest_draw: tuple[Tensor | int, Tensor | int] = -1, 0
         self.params = _parameters(w, shapes, attributes)
         self.optimizer = factory(self.params)
         for group in self.optimizer.param_groups if isinstance(self.optimizer, Optimizer) else ():
@@ -121,8 +121,10 @@ class Stepper:
                 group["average"] = False
 
     def _next_draw(self, slot: Tensor | int, step: Tensor) -> Draw:
-        self.random_calls += 1  # One step of the run may hold several.
-        return draw("optimizer", slot, step).at(tensor_of(self.random_calls))
+        """One step of the run may hold several calls, and they are counted."""
+        latest_step, count = self._latest_draw
+        self._latest_draw = step.clone(), (step == latest_step) * (count + 1)
+        return draw("optimizer", slot, step).at(self._latest_draw[1])
 
     def __call__(
         self, w: Tensor, gradient: Tensor, step: Tensor, settings: Settings, slot: Tensor | int

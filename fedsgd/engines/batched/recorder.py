@@ -11,17 +11,18 @@ from fedsgd.engines import trees
 from fedsgd.engines.batched.calls import Call
 from fedsgd.engines.ir import COMPARISONS
 from fedsgd.engines.operations import FUNCTIONS
-from fedsgd.engines.recorder import DTYPES, Recorder, is_composite, tensors_in
+from fedsgd.engines.recorder import DTYPES, Recorder, has_decomposition, is_composite, tensors_in
 from fedsgd.engines.refusal import Untraceable
 
-# These are as quick in the language of `ir`, and need no vmap there. Indexing must be in it, so that
-# picking a row of a tensor that many lanes share does not first give each of them a copy.
-_LOWERED = frozenset(
-    {*FUNCTIONS, *COMPARISONS, "add", "sub", "rsub", "mul", "div", "neg", "abs", "where", "fill", "clone"}
+# In the language of `ir`, picking a row of a tensor that many lanes share does not give each a copy of it.
+_MOVES = frozenset({"clone", "_to_copy", "cat", "index", "index_select", "index_put", "_index_put_impl"})
+# These are as quick in that language, and need no vmap there.
+_ARITHMETIC = frozenset(
+    {*FUNCTIONS, *COMPARISONS, "add", "sub", "rsub", "mul", "div", "neg", "abs", "where", "fill", "sum", "mean"}
     | {"fmod", "remainder", "floor_divide", "maximum", "minimum", "__lshift__", "__rshift__"}
     | {f"{kind}_{name}" for kind in ("bitwise", "logical") for name in ("and", "or", "xor", "not")}
-    | {"_to_copy", "sum", "mean", "cat", "index", "index_select", "index_put", "_index_put_impl"}
 )
+_VARYING = frozenset({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output})
 # Under vmap, an index past the end of one lane's embedding would read the next lane's. For the
 # losses, vmap has no rule.
 _DECOMPOSED = frozenset({"embedding", "nll_loss_forward", "nll_loss_backward"})
@@ -36,19 +37,20 @@ class WholeRecorder(Recorder):
 
     def _compute(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         inputs = tensors_in([*args, *kwargs.values()])
-        if func.namespace == "aten" and name in _LOWERED and all(x.dtype in DTYPES for x in inputs):
+        is_aten, varies = func.namespace == "aten", not _VARYING.isdisjoint(func.tags)
+        if is_aten and (name in _MOVES or (name in _ARITHMETIC and all(x.dtype in DTYPES for x in inputs))):
             return self._lower(func, name, args, kwargs)
-        if name in _DECOMPOSED or is_composite(func):
+        if name in _DECOMPOSED or is_composite(func) or (varies and has_decomposition(func)):
             return self._decompose(func, args, kwargs)
-        if func.namespace != "aten":
+        if not is_aten:
             raise Untraceable(f"it calls {func}, which may do more than compute its result")
-        if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}.intersection(func.tags):
+        if varies:
             raise Untraceable(f"it calls {name}, whose result has a shape that varies")
         outputs = self._example_outputs(func, list(args), kwargs)
         if torch.Tag.pointwise in func.tags:
             args = self._promoted(args)
         call, operands = Call.of(func, args, kwargs)
-        whole = self.graph.add("call", [self._node(x) for x in operands], (), torch.bool, call)
+        whole = self.graph.add("check" if outputs is None else "call", [self._node(x) for x in operands], (), torch.bool, call)
         for place, output in enumerate(tensors_in(outputs)):
             if output.numel():
                 self._bind(

@@ -147,6 +147,6 @@ def function_of(node: Node) -> Function:
             return lambda: torch.arange(node.size)[None]
         case "undefined":
             return lambda: torch.zeros((), dtype=node.dtype).expand(1, *node.shape)
-        case "call":
+        case "call" | "check":
             return InLanes(node.detail)
     return {"pointwise": _pointwise, "reduce": _reduce, "view": _view, "output": _output}[node.op](node)
