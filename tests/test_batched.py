@@ -63,7 +63,11 @@ WHOLE = {
         (x * 5).int().clamp(min=0) ** 7,
         x.round(decimals=1),
     ),
-    "narrow dtypes": lambda x, y: (x.half().double(), x.bfloat16()[y.argmax(0)] * 3, (x * 20).to(torch.int8) + 1),
+    "narrow dtypes": lambda x, y: (
+        x.half().double(),
+        x.bfloat16()[y.argmax(0)] * 3,
+        (x * 20).to(torch.int8) + 1,
+    ),
 }
 
 

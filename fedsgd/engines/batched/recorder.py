@@ -18,7 +18,21 @@ from fedsgd.engines.refusal import Untraceable
 _MOVES = frozenset({"clone", "_to_copy", "cat", "index", "index_select", "index_put", "_index_put_impl"})
 # These are as quick in that language, and need no vmap there.
 _ARITHMETIC = frozenset(
-    {*FUNCTIONS, *COMPARISONS, "add", "sub", "rsub", "mul", "div", "neg", "abs", "where", "fill", "sum", "mean"}
+    {
+        *FUNCTIONS,
+        *COMPARISONS,
+        "add",
+        "sub",
+        "rsub",
+        "mul",
+        "div",
+        "neg",
+        "abs",
+        "where",
+        "fill",
+        "sum",
+        "mean",
+    }
     | {"fmod", "remainder", "floor_divide", "maximum", "minimum", "__lshift__", "__rshift__"}
     | {f"{kind}_{name}" for kind in ("bitwise", "logical") for name in ("and", "or", "xor", "not")}
 )
@@ -50,7 +64,9 @@ class WholeRecorder(Recorder):
         if torch.Tag.pointwise in func.tags:
             args = self._promoted(args)
         call, operands = Call.of(func, args, kwargs)
-        whole = self.graph.add("check" if outputs is None else "call", [self._node(x) for x in operands], (), torch.bool, call)
+        whole = self.graph.add(
+            "check" if outputs is None else "call", [self._node(x) for x in operands], (), torch.bool, call
+        )
         for place, output in enumerate(tensors_in(outputs)):
             if output.numel():
                 self._bind(
