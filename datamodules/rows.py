@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from fedsgd import checks, files
 from fedsgd.data import RowData, Rows
@@ -44,6 +45,15 @@ class Arrays(RowData):
     def read(self) -> dict[str, Any]:
         names = [prefix + name for prefix in ("", "test_") for name in ("features", "targets", "agent_ids")]
         return {name: getattr(self, name) for name in names}
+
+    @staticmethod
+    def features_of(summary: dict[str, Any], rows: Any) -> list[torch.Tensor]:
+        if isinstance(rows, str | Path):
+            raise SettingError("The run was trained on arrays, so give its predict an array, from Python")
+        features, shape = checks.numbers("rows", rows), summary.get("sizes", {}).get("shape")
+        if shape and list(features.shape[1:]) != shape:
+            raise SettingError(f"Each row must have the shape {tuple(shape)}, not {features.shape[1:]}")
+        return [torch.tensor(features)]
 
 
 class LibSVM(RowData):

@@ -249,6 +249,10 @@ class Table(RowData):
         plan.labels = [table_notes.some(negative), table_notes.some(plan.positive)]
         return pd.Index(texts).isin(plan.positive).astype(np.int64)[codes]
 
+    @staticmethod
+    def features_of(summary: dict[str, Any], rows: Any, **layout: Any) -> list[Tensor]:
+        return [Preprocessing(**summary["preprocessing"]).apply(rows, **layout)]
+
     def create(self, agents: int | None, seed: int) -> Rows:
         sheets, test_sheets = self._open()
         model = next((sheet for sheet in sheets if sheet.header is not None), sheets[0])

@@ -3,13 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fedsgd.errors import DivergenceError, FedSGDError, SettingError
+from fedsgd.errors import DivergenceError, FedSGDError, ResumeError, SettingError, StorageError
 
 if TYPE_CHECKING:
     from fedsgd.training.analysis import Analysis, analyze
     from fedsgd.training.experiment import Experiment
     from fedsgd.training.result import Result
     from fedsgd.training.run import train
+    from fedsgd.training.stored import load
     from fedsgd.training.study import Study
     from fedsgd.training.sweep import sweep
 
@@ -19,9 +20,12 @@ __all__ = [
     "Experiment",
     "FedSGDError",
     "Result",
+    "ResumeError",
     "SettingError",
+    "StorageError",
     "Study",
     "analyze",
+    "load",
     "sweep",
     "train",
 ]
@@ -30,6 +34,7 @@ __all__ = [
 _HOMES = {
     "Analysis": "training.analysis",
     "analyze": "training.analysis",
+    "load": "training.stored",
     "Study": "training.study",
     "sweep": "training.sweep",
     "Experiment": "training.experiment",

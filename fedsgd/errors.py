@@ -9,6 +9,17 @@ class SettingError(FedSGDError, ValueError):
     """A setting, a file or a combination of parts cannot be used."""
 
 
+class ResumeError(SettingError):
+    """The stored run is not the one that is asked for, or cannot go on."""
+
+    def __str__(self) -> str:
+        return f"The run cannot be resumed. {self.args[0]}"
+
+
+class StorageError(FedSGDError, OSError):
+    """A run's file cannot be written, or is damaged."""
+
+
 class DivergenceError(FedSGDError, ArithmeticError):
     """The weights became infinite, NaN or absurdly large at `step` of run number `run`.
 

@@ -44,6 +44,12 @@ def base_of(kind: str) -> type:
     return getattr(import_module(module), name)
 
 
+def built_in_class(kind: str, name: Any) -> type | None:
+    """By its short name. It imports nothing that the name itself chooses."""
+    found = (getattr(import_module(home), str(name), None) for home in HOMES[kind])
+    return next((cls for cls in found if inspect.isclass(cls) and issubclass(cls, base_of(kind))), None)
+
+
 def parameters(cls: Any) -> dict[str, inspect.Parameter]:
     """The constructor's named arguments, with those of the base classes that its **kwargs reach."""
     found: dict[str, inspect.Parameter] = {}

@@ -80,6 +80,9 @@ class LogisticRegression(LinearModel):
         # At torch's default threshold of 20, softplus is off by 2e-9.
         return functional.softplus(-target * output, threshold=40).mean()
 
+    def probabilities(self, output: Tensor) -> Tensor:
+        return torch.stack([-output, output], -1).sigmoid()
+
 
 class SoftmaxRegression(LinearModel):
     """The cross-entropy of softmax(Wh), with one row of weights for each class."""
@@ -89,6 +92,9 @@ class SoftmaxRegression(LinearModel):
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         return functional.cross_entropy(output, target)
+
+    def probabilities(self, output: Tensor) -> Tensor:
+        return output.softmax(-1)
 
 
 class LinearSVM(LinearModel):

@@ -86,6 +86,9 @@ class _Network(nn.Module):
     def predict(self, output: Tensor) -> Tensor:
         return output if self.task == "regression" else output.argmax(-1)
 
+    def probabilities(self, output: Tensor) -> Tensor:
+        return output.softmax(-1)
+
 
 class MLP(_Network):
     """Fully connected layers with ReLU, for classification or regression.

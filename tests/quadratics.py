@@ -8,7 +8,7 @@ from fedsgd.models import LinearRegression
 from fedsgd.optim import GradientDescent
 from fedsgd.samplers import FullBatch
 
-ENGINES = ["eager", "fused"]
+ENGINES = ["eager", "fused", "batched"]
 SIZES = np.array([4, 8, 4, 12, 8, 4])
 P, AGENTS, SIZE, L2, LR = SIZES / SIZES.sum(), len(SIZES), 4, 0.05, 0.05
 

@@ -29,7 +29,7 @@ from fedsgd.optim import GradientDescent, ProjectedSubgradient
 from fedsgd.samplers import Bernoulli, FullBatch, Sequential
 from fedsgd.training import MSD, CurveMetric
 
-ENGINES = ["eager", "fused"]
+ENGINES = ["eager", "fused", "batched"]
 EXACT = [EXTRA, ExactDiffusion, DIGing, NEXT, AugDGM]
 CTA = partial(Diffusion, order="cta")
 

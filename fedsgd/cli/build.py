@@ -146,7 +146,9 @@ def _parse(cls: type, key: str, given: Settings) -> Settings:
     for name, value in given.items():
         if name not in known:
             owner = f" for {cls.__name__}" if key else ""
-            options = known if key else [*known, *HOMES, "config", "out", "sweep"]
+            options = (
+                known if key else [*known, *HOMES, "config", "out", "sweep", "resume", "checkpoint_seconds"]
+            )
             hint = _owner_of(name, key) or _suggestion(
                 name, options or _arguments_of_kind(key), f"--{prefix}"
             )
@@ -194,9 +196,10 @@ def build_part(key: str, settings: Settings, resolved: Settings) -> Any:
         raise SettingError(f"--{key} {cls.__name__}: {error}") from error
     # Parts make their paths absolute, so that the saved config works from any folder.
     resolved |= {
-        f"{key}.{name}": str(path)
+        f"{key}.{name}": [*map(str, path)] if isinstance(path, list) else str(path)
         for name in arguments
         if isinstance(path := getattr(part, name, None), Path)
+        or (isinstance(path, list) and any(isinstance(entry, Path) for entry in path))
     }
     return part
 

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedsgd.checks import choice
 from fedsgd.cli.build import NOTHING, build, find_class, plot_arguments
 from fedsgd.cli.settings import Settings
 from fedsgd.errors import FedSGDError, SettingError
@@ -62,7 +63,7 @@ def _cells(shared: Settings, sweep: Settings) -> "tuple[list[Cell], Settings]":
     return cells, as_parsed("", shared) | {"sweep": swept}
 
 
-def study(given: Settings, out: str | Path) -> "Study":
+def study(given: Settings, out: str | Path, **keeping: Any) -> "Study":
     """Run the sweep that the settings hold."""
     from fedsgd.training.study import run_study
 
@@ -70,13 +71,33 @@ def study(given: Settings, out: str | Path) -> "Study":
     plot = plot_arguments(shared)
     cells, config = _cells(shared, given["sweep"])
     config |= {f"plot.{name}": value for name, value in plot.items()}
-    return run_study(cells, out=out, verbose=True, plot=plot, config=config)
+    return run_study(cells, out=out, verbose=True, plot=plot, config=config, **keeping)
+
+
+def _keeping(given: Settings) -> Settings:
+    """Takes out the settings that say how a run is kept, and that have no bearing on its result."""
+    keeping: Settings = {
+        "resume": choice("resume", str(given.pop("resume", False)).lower(), ("true", "false")) == "true"
+    }
+    if "checkpoint_seconds" in given:
+        keeping["checkpoint_seconds"] = _number("checkpoint_seconds", given.pop("checkpoint_seconds"))
+    return keeping
+
+
+def _number(key: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (ValueError, TypeError):
+        raise SettingError(f"--{key} must be a number, got {value!r}") from None
 
 
 def train(given: Settings) -> None:
+    keeping = _keeping(given)
+    if keeping["resume"] and not given.get("out"):
+        raise SettingError("--resume needs the run's folder: --resume FOLDER, or --out FOLDER --resume")
     out, refused = str(given.pop("out", None) or _unused_folder()), []
     if given["sweep"]:
-        refused = [cell.name for cell in study(given, out).cells if cell.status == "refused"]
+        refused = [cell.name for cell in study(given, out, **keeping).cells if cell.status == "refused"]
     else:
         del given["sweep"]
         plot = plot_arguments(given)
@@ -84,7 +105,7 @@ def train(given: Settings) -> None:
         from fedsgd.training.run import train
 
         print(_heading(config), flush=True)
-        train(**settings, out=out, plot=plot, config=config)
+        train(**settings, out=out, plot=plot, config=config, **keeping)
     print(f"Wrote {out}. To see the curves: tensorboard --logdir {out}")
     if refused:
         raise FedSGDError(f"These cells were refused, for the reasons above: {'; '.join(refused)}")
@@ -92,11 +113,9 @@ def train(given: Settings) -> None:
 
 def analyze(given: Settings) -> None:
     goal: dict[str, Any] = {key: given.pop(key) for key in ("target", "target_metric") if key in given}
-    try:
-        goal |= {"target": float(goal["target"])} if "target" in goal else {}
-    except (ValueError, TypeError):
-        raise SettingError(f"--target must be a number, got {goal['target']!r}") from None
+    goal |= {"target": _number("target", goal["target"])} if "target" in goal else {}
     given.pop("out", None)
+    _keeping(given)
     plot_arguments(given)
     if sweep := given.pop("sweep"):
         jobs = [(cell.name, cell.arguments) for cell in _cells(given, sweep)[0]]

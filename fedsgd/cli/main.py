@@ -9,14 +9,17 @@ from fedsgd.errors import FedSGDError, SettingError
 HELP = """\
 usage: fedsgd train [--PART NAME] [--PART.ARGUMENT VALUE] [--SETTING VALUE] [--config FILE]
        fedsgd analyze [the same flags] [--target ERROR] [--target_metric msd|excess_risk]
+       fedsgd predict RUN FILE [--out FILE] [--model PATH]
+       fedsgd plot RUN [RUN ...] [--out FILE] [--plot.SETTING VALUE]
 
 With no --data, it runs a demonstration: federated logistic regression on real data.
 analyze trains nothing. It prints the constants, the safe steps and the way to a target error.
+predict applies a run's preprocessing and model to new rows. plot draws finished runs together.
 
 Parts, each by short name or by import path (my_rules.SignMomentum):
   --model        LinearRegression LogisticRegression SoftmaxRegression LinearSVM RobustRegression
-                 Ranking
-  --data         SyntheticLinear SyntheticClasses SyntheticSigns LibSVM BreastCancer TimeSeries
+                 Ranking MLP ConvNet
+  --data         Table LibSVM BreastCancer SyntheticLinear SyntheticClasses SyntheticSigns TimeSeries
                  Autoregression SystemIdentification Preferences Comparisons
   --sampler      MiniBatch (default) FullBatch Sequential Shuffled Bernoulli Markov Queue Sticky
                  AgeChain MLMC
@@ -39,17 +42,20 @@ Settings:
   --runs 1       Monte-Carlo repeats on the same problem
   --seed 0       fixes the problem and every draw
   --points 100   logged points
-  --engine auto  auto, fused or eager
+  --engine auto  auto, fused, batched or eager
   --device auto  auto, cpu or cuda
   --dtype        float32 or float64; by default the model's own
   --metrics      such as [msd,regret]; by default all that apply but regret
   --out          the folder for the run's files; by default a new one in runs/
+  --resume RUN   go on with a run or a study, perhaps with more --steps; alone, with the one in --out
+  --checkpoint_seconds 60
   --config FILE  YAML whose keys are these flags; flags win over it
   --sweep K=A,B  a study over numbers or parts, such as optimizer.lr=0.1,0.01; repeatable
   --plot.x step  or samples, scalars, messages, bits; also --plot.y db, --plot.log_x true, --plot.format pdf
 
 A part's own arguments: fedsgd train --cooperation Federated --help
 """
+_ON_RUNS = ("predict", "plot")
 
 
 def _help(arguments: list[str]) -> str:
@@ -69,8 +75,13 @@ def _help(arguments: list[str]) -> str:
 
 def _run(command: str, arguments: list[str]) -> None:
     if asked := {"--help", "-h"} & set(arguments):
-        print(_help([argument for argument in arguments if argument not in asked]), end="")
+        others = [argument for argument in arguments if argument not in asked]
+        print(HELP if command in _ON_RUNS else _help(others), end="")
         return
+    if command in _ON_RUNS:
+        from fedsgd.cli import on_runs
+
+        return getattr(on_runs, command)(arguments)
     from fedsgd.cli import commands, settings
 
     getattr(commands, command)(settings.gather(arguments))
@@ -87,7 +98,7 @@ def _explained(error: Exception) -> str:
 def main(arguments: list[str] | None = None) -> None:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        if command not in ("train", "analyze", "--help", "-h"):
+        if command not in ("train", "analyze", *_ON_RUNS, "--help", "-h"):
             raise SettingError(f"There is no command {command!r}. Try: fedsgd train --help")
         _run(command, [command] if command.startswith("-") else rest)
     except KeyboardInterrupt as interrupt:

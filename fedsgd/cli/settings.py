@@ -1,13 +1,14 @@
 """Gathers settings from flags and YAML files into one flat dict, such as {"model.l2": "0.01"}."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from fedsgd import files
 from fedsgd.errors import SettingError
-from fedsgd.parts import HOMES, UNRECORDED
+from fedsgd.parts import HOMES, NESTED, UNRECORDED
 
 Settings = dict[str, Any]
 
@@ -108,8 +109,12 @@ def _sweeps(texts: list[Any]) -> Settings:
     return swept
 
 
-def _flags(arguments: list[str]) -> Iterator[tuple[str, str]]:
-    remaining = iter(arguments)
+def flags_of(arguments: list[str]) -> Iterator[tuple[str, str]]:
+    followers = [*arguments[1:], "--"]
+    is_bare = [
+        one == "--resume" and after.startswith("--") for one, after in zip(arguments, followers, strict=False)
+    ]
+    remaining = ("--resume=true" if bare else one for one, bare in zip(arguments, is_bare, strict=True))
     for argument in remaining:
         if not argument.startswith("--"):
             raise SettingError(f"Expected a flag such as --steps, got {argument!r}")
@@ -152,10 +157,34 @@ def _names_data(layer: Settings) -> bool:
     return any("data" in settings for settings in (layer, layer["sweep"], *groups))
 
 
+def _stored(run: str, flags: Settings) -> Settings:
+    """The settings of a run that is resumed. A folder's word alone is no reason to import code."""
+    if not (config := Path(run).expanduser() / "config.yaml").is_file():
+        raise SettingError(
+            f"--resume: there is no run in {run}. To start one if need be, give --out {run} --resume"
+        )
+    if Path(flags.get("out", run)).resolve() != Path(run).resolve():
+        raise SettingError("A run is resumed in its own folder, so leave out --out, or copy the folder first")
+    stored = _read(str(config))
+    groups = [group for axis in stored["sweep"].values() if isinstance(axis, dict) for group in axis.values()]
+    for key, names in (item for layer in (stored, stored["sweep"], *groups) for item in layer.items()):
+        is_part = key in HOMES or key.rpartition(".")[2] in NESTED
+        for name in (names if isinstance(names, list) else [names]) if is_part else ():
+            if isinstance(name, str) and "." in name and flags.get(key) != name:
+                raise SettingError(
+                    f"The run uses {name}, which is imported only if you name it. "
+                    f"Use --config {config} --out {run} --resume"
+                )
+    return stored
+
+
 def gather(arguments: list[str]) -> Settings:
     """Flags win over files, and later files over earlier. With no `data`, the demonstration lies beneath."""
-    flags = list(_flags(arguments))
+    flags = list(flags_of(arguments))
     layers = [_read(value) for key, value in flags if key == "config"]
+    if (run := dict(flags).get("resume", "false")).lower() not in ("true", "false"):
+        layers.insert(0, _stored(run, dict(flags)))
+        flags += [("resume", "true"), ("out", run)]
     swept = _sweeps([value for key, value in flags if key == "sweep"])
     if both := swept.keys() & dict(flags).keys():
         raise SettingError(f"--{both.pop()} is given one value, and is swept as well")

@@ -110,7 +110,8 @@ class MLMCWalk(TokenWalk):
         source = draw("token", token, self.learner.step)
 
         def take(holder: Tensor, place: Tensor) -> tuple[Tensor, Tensor]:
-            return self.chain.advance(holder, source.at(place)), self.visit(w, holder).value
+            self.learner.inspect(gradient := self.visit(w, holder).value, holder)
+            return self.chain.advance(holder, source.at(place)), gradient
 
         holder, gradient = multilevel(self.levels, source.at("level"), take, holder, torch.zeros_like(w))
         return self.learner.apply(w, Gradient(gradient), token), holder

@@ -136,6 +136,7 @@ class TokenWalk(OnGraph):
     def hop(self, w: Tensor, holder: Tensor, token: Tensor | int) -> tuple[Tensor, Tensor]:
         """One token's step: its new weights and its next holder."""
         w = self.learner.apply(w, self.visit(w, holder), token)
+        self.learner.inspect(w, holder)
         return w, self.chain.advance(holder, draw("token", token, self.learner.step))
 
     def step(self, w: Tensor, state: Any) -> tuple[Tensor, Any]:

@@ -96,7 +96,7 @@ class Replicas(Unwatched, Generic[Replica]):
     """`slots` independent objects in each run. Each is made by `build(carry)` at its first use."""
 
     def __init__(self, name: str, slots: int, build: Callable[[Any], Replica]) -> None:
-        self.name, self.slots, self._build = name, slots, build
+        self.name, self.slots, self.build = name, slots, build
         self.live: dict[tuple[int, int], Replica] = {}
         self._phase_column = Column(f"{name}/phase", slots, (), torch.int64, optional=True)
         self._phases = [_Phase()]
@@ -115,7 +115,7 @@ class Replicas(Unwatched, Generic[Replica]):
         if not isinstance(active, Tracer):
             key = int(active.run), int(slot)
             if key not in self.live:
-                self.live[key] = self._build(carry)
+                self.live[key] = self.build(carry)
             return action(self.live[key], carry)
         trace_phase = partial(self._trace_phase, active, slot, action)
         if (result := self._if_stateless(active, trace_phase, carry)) is not None:
@@ -150,7 +150,7 @@ class Replicas(Unwatched, Generic[Replica]):
         self, tracer: Tracer, slot: Index, action: Callable[[Replica, T], T], number: int, carry: T
     ) -> tuple[T, int, dict[Column, Tensor]]:
         phase = self._phases[number]
-        replica = self._enter(tracer, phase, slot) if number else self._build(carry)
+        replica = self._enter(tracer, phase, slot) if number else self.build(carry)
         result = action(replica, carry)
         following, rows = self._leave(tracer, phase, replica)
         return result, self._number_of(following), rows

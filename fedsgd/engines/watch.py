@@ -58,7 +58,8 @@ class Watch:
         self._ignored = (Unwatched, Table, SharedTable, *(x for x in ignored if isinstance(x, type)))
         self.math_imports: list[tuple[Any, str]] = []
         self._seen: dict[int, Any] = {id(x): x for x in ignored if not isinstance(x, type)}
-        self._records: list[tuple[str, Callable[[], Members], Callable[[Members], None], Members]] = []
+        #: A label, how to look at the contents and to put others back, and the contents as they were.
+        self.records: list[tuple[str, Callable[[], Members], Callable[[Members], None], Members]] = []
         generators = {  # torch's is not among them, since the recorder sees each draw from it.
             "the generator of `random`": random.random.__self__,  # type: ignore[attr-defined]
             "the generator of `numpy.random`": np.random.mtrand._rand,
@@ -100,7 +101,7 @@ class Watch:
                     continue
                 refusal.args = (f"{refusal.args[0]} ({label})",)
                 raise
-            self._records.append((label, partial(members, item), partial(refill, item), contents))
+            self.records.append((label, partial(members, item), partial(refill, item), contents))
             pending += [(_child(label, item, key), value, in_step) for key, value in contents.items()]
             pending.append((type(item).__name__, type(item), True))
             if isinstance(item, types.FunctionType):
@@ -158,17 +159,17 @@ class Watch:
             self.math_imports += [
                 (namespace, name) for name, value in functions.items() if value in STAND_INS
             ]
-        self._records.append((label, partial(_subset, namespace, names), put_back, contents))
+        self.records.append((label, partial(_subset, namespace, names), put_back, contents))
         return contents
 
     def holds_id_of(self, item: Any) -> bool:
         """Whether `id(item)` is among the watched keys, values or members of sets."""
-        held = (x for *_, contents in self._records for x in (*contents, *contents.values()))
+        held = (x for *_, contents in self.records for x in (*contents, *contents.values()))
         return any(id(item) in x if isinstance(x, frozenset) else same(x, id(item)) for x in held)
 
     def change(self) -> str | None:
         """The name of something that is no longer as it was."""
-        for label, look, _, contents in self._records:
+        for label, look, _, contents in self.records:
             if changed := differences(contents, look()):
                 key = changed[0]
                 named = isinstance(key, str) and key not in ("value", "contents", "random state", "members")
@@ -180,7 +181,7 @@ class Watch:
             raise Untraceable(f"it changes {changed}, which lives in Python")
 
     def restore(self) -> None:
-        for _, _, put_back, contents in self._records:
+        for _, _, put_back, contents in self.records:
             put_back(contents)
 
 

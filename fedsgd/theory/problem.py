@@ -83,6 +83,14 @@ def _own_module(model: Model, source: Rows | Endless, features: int) -> nn.Modul
     return module
 
 
+def build_for(module: nn.Module, sizes: dict[str, Any]) -> None:
+    """Have a module that waits for the data's sizes create its weights."""
+    if _task(module) == "auto":
+        module.task = sizes["task"]
+    if callable(build := getattr(module, "build", None)):
+        called_with(build, sizes["features"], sizes["classes"], shape=tuple(sizes["shape"]))
+
+
 class Problem:
     """What is learned: a model, each agent's data in the form that it takes, and the agents' weights."""
 
@@ -120,16 +128,21 @@ class Problem:
             # Only the finished module can tell its task: a function that makes one does not show it.
             self.task = _task(module)
             if self.task == "auto":
-                self.task = module.task = _task_of_targets(source)  # type: ignore[assignment]
+                self.task = _task_of_targets(source)
                 self.notes.append(f"The targets are taken for {self.task}; model.task overrides that.")
             if self.task and getattr(source, "width", None):
                 raise SettingError(
                     f"{type(data).__name__} gives pairs of items, which need the model Ranking"
                 )
             self.labels = _class_labels(source, self.task)
-            if callable(build := getattr(module, "build", None)):
-                classes = None if self.labels is None else len(self.labels)
-                called_with(build, features, classes, shape=tuple(source.examples().features.shape[1:]))
+            #: All that the module has been told of the data.
+            self.sizes: dict[str, Any] = {
+                "features": features,
+                "classes": None if self.labels is None else len(self.labels),
+                "shape": [*source.examples().features.shape[1:]],
+                "task": self.task,
+            }
+            build_for(module, self.sizes)
         refuse_gradient_hooks(module)
 
         own_dtype = FlatModel(module, loss).dtype
@@ -144,7 +157,7 @@ class Problem:
         self.process = precise if isinstance(precise, Dependent) else None
         self.precise = precise.law if isinstance(precise, Dependent) else precise
         self.habits = check_model(self.model, self.evaluated, self.precise.examples())
-        self.data_name = type(data).__name__
+        self.data_class = type(data)
         self.start, self._loss = self.model.weights(), loss
 
     @property

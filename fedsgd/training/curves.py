@@ -27,7 +27,8 @@ class Curves:
         self.metrics, points = metrics, min(points, steps)
         self.steps = [steps * point // points for point in range(points + 1)]
         self.rows: list[dict[str, float]] = []
-        self.stride = 1
+        #: Costly metrics take one point in `stride`. Points are measured `group` at a time.
+        self.stride = self.group = 1
         summed = {name: metric for name, metric in metrics.items() if isinstance(metric, Regret)}
         self.excess = next((metric.excess for metric in summed.values()), None)
         self._summed = _collection(dict(summed))

@@ -3,7 +3,6 @@
 import inspect
 from dataclasses import fields
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,16 @@ import numpy as np
 import torch
 
 from fedsgd.data import AgentData
-from fedsgd.parts import FACTORIES, HOMES, LINKS, NESTED, SUPPLIED, UNRECORDED, kind_of, parameters
+from fedsgd.parts import (
+    FACTORIES,
+    LINKS,
+    NESTED,
+    SUPPLIED,
+    UNRECORDED,
+    built_in_class,
+    kind_of,
+    parameters,
+)
 from fedsgd.samplers import Sampler
 from fedsgd.settings import RunSettings
 from fedsgd.training.simulation import Simulation
@@ -34,7 +42,7 @@ def plain(value: Any) -> Any:
 def _class_name(kind: str, cls: Any) -> str:
     if not inspect.isclass(cls) or "<" in cls.__qualname__:
         return UNRECORDED
-    is_built_in = any(getattr(import_module(home), cls.__name__, None) is cls for home in HOMES[kind])
+    is_built_in = built_in_class(kind, cls.__name__) is cls
     return cls.__name__ if is_built_in else f"{cls.__module__}.{cls.__qualname__}"
 
 

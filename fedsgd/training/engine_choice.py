@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import networkx as nx
 import torch
 
 from fedsgd.engines.base import EagerEngine, Engine
@@ -17,6 +16,8 @@ from fedsgd.training.program import Program
 from fedsgd.training.recipe import Recipe
 
 Parts = dict[str, Any]
+#: The user's objects that the program calls, and the objects and types inside them that may change.
+Watched = tuple[Parts, tuple[Any, ...]]
 
 
 class _Outpaced(Exception):
@@ -24,11 +25,9 @@ class _Outpaced(Exception):
 
 
 class _Choice:
-    def __init__(self, program: Program, recipe: Recipe, parts: Parts, notes: list[str]) -> None:
-        self.program, self.recipe, self.parts, self.notes = program, recipe, parts, notes
-        learner = program.learner
-        # Buffers that the step changes are in its tables. The module's own only show the latest output.
-        self._ignored = (nx.Graph, *(learner.model.buffers() if learner.buffers.start else ()))
+    def __init__(self, program: Program, recipe: Recipe, watched: Watched, notes: list[str]) -> None:
+        self.program, self.recipe, self.notes = program, recipe, notes
+        self.parts, self._ignored = watched
 
     def _vet(self, graph: Graph) -> None:
         if self.recipe.engine == "auto" and is_faster_batched(
@@ -95,9 +94,9 @@ class _Choice:
         return engine
 
 
-def choose_engine(program: Program, recipe: Recipe, parts: Parts, notes: list[str]) -> Engine:
-    """`parts` are the user's objects that the program calls. A step down adds its reason to `notes`."""
-    choice, on_gpu = _Choice(program, recipe, parts, notes), recipe.device == "cuda"
+def choose_engine(program: Program, recipe: Recipe, watched: Watched, notes: list[str]) -> Engine:
+    """A step down adds its reason to `notes`."""
+    choice, on_gpu = _Choice(program, recipe, watched, notes), recipe.device == "cuda"
     name = "fused" if on_gpu else recipe.engine
     try:
         return choice.fastest() if name == "auto" else getattr(choice, name)()

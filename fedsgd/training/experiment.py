@@ -13,7 +13,7 @@ from fedsgd.data import AgentData
 from fedsgd.errors import SettingError
 from fedsgd.theory.problem import Model
 from fedsgd.training import board
-from fedsgd.training.checkpoint import training_state
+from fedsgd.training.checkpoint import Checkpointer
 from fedsgd.training.recipe import Recipe
 from fedsgd.training.result import Result
 from fedsgd.training.setup import Problems
@@ -52,6 +52,7 @@ class Experiment(LightningModule):
         """Check all settings, solve for the optimum and compile. `fit` does this if need be."""
         if self._simulation is None:
             self._simulation, self._data = Simulation(self.recipe, data, problems), data
+            self.checkpointer = Checkpointer(self._simulation, data)
         elif data is not self._data:
             raise SettingError("This Experiment was set up on other data; make a new one")
         return self._simulation
@@ -92,7 +93,7 @@ class Experiment(LightningModule):
 
     def on_train_start(self) -> None:
         self._started = time.perf_counter() - self.simulation.seconds["train"]
-        for logger in self.loggers:
+        for logger in () if self.simulation.curves.rows else self.loggers:
             board.lay_out(logger, self.simulation.forecast.lines.columns)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
@@ -126,9 +127,13 @@ class Experiment(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["state_dict"] = {f"model.{name}": value for name, value in self.model.state_dict().items()}
-        checkpoint["fedsgd"] = training_state(self.simulation)
+        checkpoint["fedsgd"] = self.checkpointer.state()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        raise SettingError(
-            "fedsgd cannot resume from a checkpoint. Its state_dict holds the model's weights."
-        )
+        if self._simulation is None or "fedsgd" not in checkpoint:
+            raise SettingError(
+                "Give an Experiment's own checkpoint to Trainer.fit as ckpt_path, or use fedsgd.load"
+            )
+        self.checkpointer.restore(checkpoint["fedsgd"])
+        # The Trainer's one epoch is not over, and the weights have come with the rest.
+        checkpoint.update(epoch=0, loops=None, state_dict={})

@@ -171,7 +171,8 @@ class StreamLearner(Unwatched):
             self.blame(has_failed.sum(), (has_failed * agents).sum())
 
         if self.source.agents > 1:
-            when(~rows.sum().isfinite(), find, None)
+            # The program takes this same sum of the weights, so it often costs nothing.
+            when(~(rows.square().sum() < torch.inf), find, None)
 
     def blame(self, count: Tensor, agent: Tensor) -> None:
         def note(_: None) -> None:

@@ -15,7 +15,13 @@ class StepProgress(Callback):
 
     def on_train_start(self, trainer: Trainer, experiment: Any) -> None:
         layout = "{percentage:3.0f}% {bar} step {n:,}/{total:,} [{elapsed}, {remaining} left{postfix}]"
-        self._bar = tqdm(total=experiment.recipe.steps, bar_format=layout, leave=False, dynamic_ncols=True)
+        self._bar = tqdm(
+            total=experiment.recipe.steps,
+            initial=experiment.step,
+            bar_format=layout,
+            leave=False,
+            dynamic_ncols=True,
+        )
 
     def on_train_batch_end(self, trainer: Trainer, experiment: Any, *args: Any) -> None:
         if "risk" in trainer.callback_metrics:

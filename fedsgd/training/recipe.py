@@ -50,6 +50,8 @@ class Recipe(RunSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        #: The step size of a run that is resumed. The default one depends on `steps`, which may have grown.
+        self.earlier_lr: float | None = None
         self._data_picks_sampler, self.sampler = (
             self.sampler is None,
             MiniBatch() if self.sampler is None else self.sampler,

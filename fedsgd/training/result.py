@@ -20,13 +20,13 @@ from fedsgd.plot_settings import PlotSettings
 from fedsgd.samplers import Sequential
 from fedsgd.training.costs import COSTS, costs
 from fedsgd.training.forecast import KINDS, lines_of
+from fedsgd.training.prediction import predictions
 from fedsgd.training.simulation import Simulation
 from fedsgd.training.standard_metrics import agent_table
+from fedsgd.training.storage import FORMAT
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-FORMAT = 1
 
 
 def _risen(first: dict[str, float], final: dict[str, float]) -> str | None:
@@ -73,6 +73,13 @@ def _privacy(simulation: Simulation) -> dict[str, Any]:
     }
 
 
+def about_output(simulation: Simulation) -> dict[str, Any]:
+    """The entries of the summary that a later use of the model needs."""
+    problem = simulation.problem
+    labels = {} if problem.labels is None else {"labels": problem.label_names or problem.labels.tolist()}
+    return {**problem.report(simulation.output()), **labels, "sizes": problem.sizes}
+
+
 @dataclass(repr=False)
 class Result:
     """
@@ -101,6 +108,7 @@ class Result:
     title: str
     lr: float | None
     _walk: _Walked | None
+    _data: type | None
 
     @classmethod
     def of(cls, simulation: Simulation) -> "Result":
@@ -110,6 +118,8 @@ class Result:
         final = {name: row[name] for row in curves.rows[-1:] for name in curves.metrics if name in row}
         optimum = setup.optimum() if setup.optimum.cache_info().currsize else None
         best = {} if optimum is None or optimum.weights is None else problem.report(optimum.weights)
+        about = about_output(simulation)
+        best = {name: value for name, value in best.items() if name != "preprocessing"}
         notes = list(simulation.notes)
         if not simulation.is_done:
             notes.append(f"Training stopped at step {simulation.step:,} of {recipe.steps:,}.")
@@ -129,18 +139,14 @@ class Result:
             "format": FORMAT,
             "engine": simulation.engine.name,
             "device": simulation.engine.device,
+            "finished": simulation.is_done,
             "steps": simulation.step,
             "runs": recipe.runs,
             "updates": round(simulation.step * recipe.runs * recipe.cooperation.updates),
             "seconds": dict(simulation.seconds),
             "final": final,
             **({"optimum": {"risk": optimum.risk, **best}} if optimum and optimum.risk is not None else {}),
-            **problem.report(simulation.output()),
-            **(
-                {"labels": problem.label_names or problem.labels.tolist()}
-                if problem.labels is not None
-                else {}
-            ),
+            **about,
             **({"theory": forecast.summary} if forecast.summary else {}),
             "costs": spent.iloc[-1][list(COSTS)].to_dict(),
             **recipe.cooperation.summary(),
@@ -149,7 +155,7 @@ class Result:
         }
         parts = problem.model.module, recipe.sampler, simulation.rule.example, recipe.cooperation
         names = [type(part).__name__ for part in parts]
-        title = " · ".join([names[0], problem.data_name, *names[1:]])
+        title = " · ".join([names[0], problem.data_class.__name__, *names[1:]])
         return cls(
             curves.frame(),
             forecast.lines.loc[: simulation.step].reset_index(),
@@ -162,11 +168,16 @@ class Result:
             title,
             simulation.rule.lr,
             _walked(simulation),
+            problem.data_class,
         )
 
     @property
     def metrics(self) -> list[str]:
         return list(self.curves.columns[1::2])
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.summary.get("finished", True))
 
     @property
     def visits(self) -> np.ndarray | None:
@@ -202,12 +213,26 @@ class Result:
 
         return plot.saved(plot.of_run(self, checks.filled(PlotSettings, settings, "plot.")), path)
 
+    def predict(self, rows: Any, **layout: Any) -> pd.DataFrame:
+        """The `prediction` for each new row, and each label's probability where the model gives one.
+
+        The rows are in the form of the training data, whose preprocessing they get. For a `Table`, `layout`
+        takes `header`, `skip_lines`, `decimal` and `sheet`.
+        """
+        if self.model is None:
+            raise SettingError("The run's model is not built in; give --model, or load(run, model)")
+        if (features_of := getattr(self._data, "features_of", None)) is None:
+            raise SettingError(
+                "Only a run on Table, LibSVM or Arrays can prepare new rows; call its model yourself"
+            )
+        return predictions(self.model, self.summary.get("labels"), features_of(self.summary, rows, **layout))
+
     def plot_visits(self, path: str | Path | None = None) -> "Figure":
         """The graph, with how often the token was at each agent."""
         from fedsgd.training import plot, visits
 
         if self._walk is None:
-            raise SettingError("Only a TokenWalk has visits to draw")
+            raise SettingError("Only a TokenWalk that has just run has visits to draw")
         return plot.saved(visits.of_walk(*self._walk), path)
 
     def _theory_of(self, metric: str) -> str:
@@ -217,12 +242,16 @@ class Result:
         return values and f"  ({values})"
 
     def __repr__(self) -> str:
-        summary, seconds = self.summary, self.summary["seconds"]
-        lines = [
-            f"{summary['updates']:,} updates in {seconds['train']:.2f} s on the {summary['engine']} engine"
-            f"{' on the GPU' * (summary['device'] == 'cuda')} "
-            f"(set-up {seconds['setup']:.2f} s, compiling {seconds['compile']:.2f} s)"
-        ]
+        summary, seconds = self.summary, self.summary.get("seconds")
+        lines = (
+            [f"An unfinished run, at step {summary['steps']:,}"]
+            if seconds is None
+            else [
+                f"{summary['updates']:,} updates in {seconds['train']:.2f} s on the {summary['engine']} engine"
+                f"{' on the GPU' * (summary['device'] == 'cuda')} "
+                f"(set-up {seconds['setup']:.2f} s, compiling {seconds['compile']:.2f} s)"
+            ]
+        )
         for name, value in summary["final"].items():
             error = f" ± {self.curves[f'{name}_stderr'].iloc[-1]:.2g}" if summary["runs"] > 1 else ""
             least = (

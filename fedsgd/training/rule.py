@@ -83,7 +83,8 @@ class UpdateRule:
             model.load(start)
 
         if isinstance(example, Optimizer) and any(group["lr"] is None for group in example.param_groups):
-            self.chosen["lr"], basis = default_lr(example, recipe, problem)
+            earlier = recipe.earlier_lr and (recipe.earlier_lr, "the run that is resumed")
+            self.chosen["lr"], basis = earlier or default_lr(example, recipe, problem)
             if cooperation.updates:
                 problem.notes.append(f"No lr was given, so it is {self.chosen['lr']:g}, from {basis}.")
         if isinstance(example, MirrorDescent) and example.defaults["mixing_time"] == "known":

@@ -3,9 +3,11 @@
 import signal
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
@@ -13,6 +15,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from fedsgd import checks
 from fedsgd.data import AgentData
+from fedsgd.errors import StorageError
 from fedsgd.plot_settings import PlotSettings
 from fedsgd.theory.problem import Model
 from fedsgd.training import board
@@ -21,22 +24,34 @@ from fedsgd.training.describe import describe, plain
 from fedsgd.training.experiment import Experiment
 from fedsgd.training.folder import RunFolder
 from fedsgd.training.progress import StepProgress, quiet_lightning
+from fedsgd.training.recipe import Recipe
 from fedsgd.training.result import Result
+from fedsgd.training.safeguard import Safeguard, SafeWrites
 from fedsgd.training.setup import Problems
+
+CHECKPOINT_SECONDS = 60.0
 
 
 def _fit(trainer: Trainer, experiment: Experiment, data: AgentData) -> None:
-    """Lightning exits with 0 on SIGTERM. On Ctrl-C it exits too, and leaves later ones ignored."""
-    on_interrupt = signal.getsignal(signal.SIGINT)
+    """Lightning turns SIGTERM, and an interrupt in the middle of a block, into exits of its own."""
     try:
         trainer.fit(experiment, datamodule=data)
     except SIGTERMException:
-        sys.exit(f"Terminated near step {experiment.step:,}.")
+        pass
     except SystemExit as stop:
         if not isinstance(stop.__context__, KeyboardInterrupt):
             raise
-        signal.signal(signal.SIGINT, on_interrupt)
         raise KeyboardInterrupt(f"Interrupted near step {experiment.step:,}.") from None
+
+
+def _as_before(recipe: Recipe, state: dict[str, Any]) -> None:
+    """Repeat the choices that the stored run made, wherever the settings leave them open."""
+    lr = state["chosen_lr"] or state.get("identity", {}).get("optimizer.lr")
+    recipe.earlier_lr = lr if isinstance(lr, float) else None
+    if recipe.engine == "auto" and recipe.device != "cuda":
+        recipe.engine = state["engine"]
+    if recipe.device == "auto" and (state.get("device") != "cuda" or torch.cuda.is_available()):
+        recipe.device = state.get("device", "cpu")
 
 
 class Training:
@@ -51,56 +66,117 @@ class Training:
         config: dict[str, Any] | None,
         plot: Mapping[str, Any] | None,
         progress: bool,
+        resume: bool = False,
+        checkpoint_seconds: float = CHECKPOINT_SECONDS,
         problems: Problems | None = None,
         note_prefix: str = "",
     ) -> None:
         self._experiment, self._data, self._progress, self._prefix = experiment, data, progress, note_prefix
         self._plot = dict(plot or {})
         self._figure = checks.filled(PlotSettings, self._plot, "plot.")
-        self._folder = None if out is None else RunFolder(out)
-        simulation = experiment.prepare(data, problems)
-        self._figure.chosen(simulation.curves.metrics)
-        if checks.choice("plot.x", self._figure.x, ("step", *COSTS)) in COSTS:
-            require_counted(self._figure.x, costs(simulation.setup, [1]))
-        self._logger = None
-        if self._folder:
-            chosen = {} if simulation.rule.chosen_lr is None else {"optimizer.lr": simulation.rule.chosen_lr}
-            drawn = {f"plot.{name}": plain(value) for name, value in self._plot.items()}
-            self._folder.claim((describe(simulation, data) if config is None else config) | chosen | drawn)
-            self._logger = TensorBoardLogger(self._folder.path, name="", version="", default_hp_metric=False)
+        self._seconds = checks.non_negative("checkpoint_seconds", checkpoint_seconds)
+        self._folder = folder = RunFolder.of(out, resume)
+        self._logger: TensorBoardLogger | None = None
+        self._stored: dict[str, Any] = {}
+        try:
+            if folder and folder.is_resumed:
+                folder.lock()
+                self._stored = folder.checkpoint() or {}
+            if self._stored:
+                _as_before(experiment.recipe, self._stored["fedsgd"])
+            simulation = experiment.prepare(data, problems)
+            self._figure.chosen(simulation.curves.metrics)
+            if checks.choice("plot.x", self._figure.x, ("step", *COSTS)) in COSTS:
+                require_counted(self._figure.x, costs(simulation.setup, [1]))
+            if folder:
+                self._move_in(folder, describe(simulation, data) if config is None else config)
+        except BaseException:
+            if folder:
+                folder.unlock()
+            raise
+
+    def _move_in(self, folder: RunFolder, config: dict[str, Any]) -> None:
+        """Nothing in the folder changes until the stored run is known to be this one."""
+        simulation, checkpointer = self._experiment.simulation, self._experiment.checkpointer
+        config = config | ({} if (lr := simulation.rule.chosen_lr) is None else {"optimizer.lr": lr})
+        config |= {f"plot.{name}": plain(value) for name, value in self._plot.items()}
+        state = self._stored.get("fedsgd", {})
+        if folder.is_resumed and "identity" not in state:
+            # A release that is newer than the folder has more settings, which matter if they are used.
+            folder.require_config(config, [*folder.config(), *(config.keys() & checkpointer.identity)])
+        if state:
+            checkpointer.restore(state)
+            simulation.notes.append(f"The run was resumed at step {simulation.step:,}.")
+        folder.claim(config)
+        if folder.is_resumed and (not state or "events" in state):
+            folder.rewind_events(state.get("events", {}))
+        # A TensorBoard that is watching may already have read the events that were dropped.
+        purged = simulation.step + bool(simulation.curves.rows)
+        self._logger = TensorBoardLogger(
+            folder.path, name="", version="", default_hp_metric=False, purge_step=purged
+        )
 
     def _say(self, notes: list[str]) -> None:
         for note in notes:
             print(self._prefix + note, file=sys.stderr)
 
-    def run(self, callbacks: Sequence[Callback] = ()) -> Result:
-        experiment, folder, notes = self._experiment, self._folder, self._experiment.simulation.notes
-        self._say(notes)
-        with quiet_lightning():
-            trainer = Trainer(
-                accelerator="cpu",
-                devices=1,
-                plugins=[LightningEnvironment()],  # One process, also inside a SLURM or MPI job.
-                max_epochs=1,
-                logger=self._logger or False,
-                callbacks=[*callbacks, *[StepProgress()] * self._progress],
-                enable_checkpointing=False,
-                enable_model_summary=False,
-                enable_progress_bar=False,
-            )
-            try:
-                _fit(trainer, experiment, self._data)
-            finally:
-                result = experiment.result()
-                if folder:
-                    folder.write_curves(result)
+    def _trainer(self, callbacks: list[Callback]) -> Trainer:
+        for callback in callbacks:
+            if state := self._stored.get("callbacks", {}).get(callback.state_key):
+                callback.load_state_dict(state)
+        self._stored = {}
+        # One process, also inside a SLURM or MPI job.
+        plugins: list[Any] = [LightningEnvironment(), *([SafeWrites(self._folder)] if self._folder else ())]
+        return Trainer(
+            accelerator="cpu",
+            devices=1,
+            plugins=plugins,
+            max_epochs=1,
+            logger=self._logger or False,
+            callbacks=callbacks,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            enable_progress_bar=False,
+        )
+
+    def _train(self, trainer: Trainer, safeguard: Safeguard) -> Result:
+        experiment, folder = self._experiment, self._folder
+        try:
+            _fit(trainer, experiment, self._data)
+        except BaseException:
             if folder:
-                trainer.save_checkpoint(folder.checkpoint, weights_only=False)
-                folder.write_outcome(result)
-                if result.visits is not None:
-                    result.plot_visits(folder.path / "visits.png")
-                folder.write_figure(lambda path: result.plot(path, **self._plot), self._figure.format)
-        self._say(result.summary["notes"][len(notes) :])
+                with suppress(StorageError):  # The first error is the one to tell.
+                    folder.write_curves(experiment.result())
+            raise
+        safeguard.save(trainer)
+        result = experiment.result()
+        if folder:
+            folder.write_curves(result)
+            folder.write_outcome(result)
+            if result.visits is not None:
+                result.plot_visits(folder.path / "visits.png")
+            folder.write_figure(lambda path: result.plot(path, **self._plot), self._figure.format)
+        return result
+
+    def run(self, callbacks: Sequence[Callback] = ()) -> Result:
+        simulation, safeguard = self._experiment.simulation, Safeguard(self._folder, self._seconds)
+        said = len(simulation.notes)
+        self._say(simulation.notes)
+        try:
+            with quiet_lightning(), safeguard.listening():
+                trainer = self._trainer([*callbacks, *[StepProgress()] * self._progress, safeguard])
+                result = self._train(trainer, safeguard)
+        finally:
+            if self._folder:
+                self._folder.unlock()
+        if safeguard.stopped_by:
+            saved = " It is saved, and --resume goes on from there." if self._folder else ""
+            message = f"at step {simulation.step:,}.{saved}"
+            if safeguard.stopped_by == signal.SIGINT:
+                raise KeyboardInterrupt(f"Interrupted {message}")
+            print(f"Terminated {message}", file=sys.stderr)
+            sys.exit(128 + safeguard.stopped_by)
+        self._say(result.summary["notes"][said:])
         return result
 
     def log_hparams(self, settings: dict[str, Any]) -> None:
@@ -113,6 +189,8 @@ def train(
     data: AgentData,
     *,
     out: str | Path | None = None,
+    resume: bool = False,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
     verbose: bool = True,
     callbacks: Sequence[Callback] = (),
     plot: Mapping[str, Any] | None = None,
@@ -125,19 +203,29 @@ def train(
         model: An nn.Module, which is copied and left as it is.
         data: A datamodule of `fedsgd.datamodules`.
         out: A folder for the run's files and TensorBoard events. Without it, nothing is written.
+        resume: Whether to go on with the run in `out`, if there is one. Only `steps` may have changed.
+        checkpoint_seconds: The time between checkpoints.
         verbose: Whether to show progress and a closing summary. Notes are shown either way.
         callbacks: Lightning callbacks, which see the `Experiment` after each block of steps.
         plot: Arguments of `PlotSettings`, for the figure in `out`.
         config: What to write to config.yaml, in place of the settings read off the parts.
-        settings: sampler, optimizer, cooperation, scheduler, loss, steps, runs, seed, points,
-            engine, dtype and metrics, as `fedsgd.training.recipe.Recipe` describes them.
+        settings: The other parts, steps, runs, seed, points, engine, device, dtype and metrics, as
+            `fedsgd.training.recipe.Recipe` describes them.
 
     Raises:
         SettingError: A setting, a file or a combination of parts cannot be used.
+        StorageError: A file of the run cannot be written, or is damaged.
         DivergenceError: The weights of a run became huge or NaN.
     """
     training = Training(
-        Experiment(model, **settings), data, out=out, config=config, plot=plot, progress=verbose
+        Experiment(model, **settings),
+        data,
+        out=out,
+        config=config,
+        plot=plot,
+        progress=verbose,
+        resume=resume,
+        checkpoint_seconds=checkpoint_seconds,
     )
     result = training.run(callbacks)
     if verbose:

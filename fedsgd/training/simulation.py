@@ -3,8 +3,8 @@
 import math
 import time
 from bisect import bisect_right
-from typing import Any
 
+import networkx as nx
 from torch import Tensor
 
 from fedsgd import checks
@@ -15,7 +15,7 @@ from fedsgd.optim import Simplex
 from fedsgd.theory.model_checks import is_untouched, snapshot
 from fedsgd.training.buffers import buffers_for, mean_of
 from fedsgd.training.curves import Curves
-from fedsgd.training.engine_choice import choose_engine
+from fedsgd.training.engine_choice import Watched, choose_engine
 from fedsgd.training.forecast import PREDICTED, Forecast
 from fedsgd.training.learner import StreamLearner
 from fedsgd.training.metrics import with_buffers
@@ -27,6 +27,7 @@ from fedsgd.training.setup import Problems, Setup
 from fedsgd.training.standard_metrics import choose_metrics, standard_names
 
 _BLOCK_SECONDS = 0.5
+_GROUP_SECONDS, _FEWEST_GROUPS = 0.05, 10
 _EAGER_BLOCK_UPDATES = 300
 _SNAPSHOT_BYTES = 2**26
 _DIVERGED = 1e10  # Times the size that sound weights could have.
@@ -76,23 +77,37 @@ class Simulation:
             most_stops=min(max(2, _SNAPSHOT_BYTES // snapshot_bytes), 128),
         )
         compiling = time.perf_counter()
-        self.engine = choose_engine(self.program, recipe, self._users_parts(), self.notes)
+        self.engine = choose_engine(self.program, recipe, self.watched(), self.notes)
         self.seconds = {
             "setup": compiling - started,
             "compile": time.perf_counter() - compiling,
             "train": 0.0,
         }
-        self.step, self._block_steps = 0, 0
+        self.step, self.block_steps = 0, 0
+        #: Whether a block has begun and not ended, so that the state is of no one step.
+        self.is_torn = False
+        self.curves.group = self._points_in_a_group()
         self.start = problem.model.weights()
         self.weights = self.start.expand(recipe.runs, self._models, -1)
         #: Beside `weights`, each buffer that the model changes.
         self.buffers = [x.expand(recipe.runs, self._models, *x.shape) for x in buffers.start]
 
-    def _budget_metrics(self) -> None:
-        size, batch = self.problem.row_work, self.recipe.sampler.nominal_batch_size(1)
-        self.curves.thin_out(
-            self.recipe.runs * self._models, size, self.updates * (10 + 0.2 * size * batch) * 1e-9
+    def _expected_seconds(self) -> float:
+        work = self.problem.row_work * self.recipe.sampler.nominal_batch_size(1)
+        return self.updates * (10 + 0.2 * work) * 1e-9
+
+    def _points_in_a_group(self) -> int:
+        """The rounding of a metric depends on the points that are measured with it, so the clock must not."""
+        schedule = self.program.schedule
+        if self.engine.name != "fused" or (schedule and not schedule.compiled):
+            return 1
+        affordable = _GROUP_SECONDS * len(self.curves.steps) / max(self._expected_seconds(), 1e-9)
+        return max(
+            1, min(int(affordable), self.program.most_stops - 1, len(self.curves.steps) // _FEWEST_GROUPS)
         )
+
+    def _budget_metrics(self) -> None:
+        self.curves.thin_out(self.recipe.runs * self._models, self.problem.row_work, self._expected_seconds())
         if self.curves.stride > 1:
             self.notes.append(
                 f"Metrics that read all the data are measured at one logged point in {self.curves.stride}."
@@ -128,9 +143,9 @@ class Simulation:
         ratio = rows.targets.double().norm() / rows.features.double().norm().clamp(min=1e-100)
         return max(1.0, self.problem.model.weights().norm().item(), ratio.item())
 
-    def _users_parts(self) -> dict[str, Any]:
+    def watched(self) -> Watched:
         recipe, source = self.recipe, self.problem.source
-        return {
+        parts = {
             "model": self.problem.model.module,
             "loss": recipe.loss,
             "data": getattr(source, "transform", None) or getattr(source, "advance", None),
@@ -140,26 +155,49 @@ class Simulation:
             "privacy": recipe.privacy,
             "server_optimizer": self.rule.server,
         }
+        # Buffers that the step changes are in its tables. The module's own only show the latest output.
+        return parts, (nx.Graph, *(self.problem.model.buffers() if self.learner.buffers.start else ()))
 
     @property
     def is_done(self) -> bool:
         return len(self.curves.rows) == len(self.curves.steps)
+
+    def _next_stops(self) -> tuple[list[int], int]:
+        """The next block's logged steps, in whole groups, and its last step."""
+        logged, first, schedule = self.curves.steps, len(self.curves.rows), self.program.schedule
+        is_tabled, group = schedule and not schedule.compiled, self.curves.group if first else 1
+        end = min(
+            self.step + (min(self.block_steps, TABLE_STEPS) if is_tabled else self.block_steps), logged[-1]
+        )
+        groups, most = (
+            -(-(bisect_right(logged, end) - first) // group),
+            (self.program.most_stops - 1) // group,
+        )
+        points = logged[first : first + min(groups, most) * group]
+        return points, points[-1] if groups >= most else max([end, *points])
+
+    def go_on_from(self, step: int, rows: list[dict[str, float]], block_steps: int) -> None:
+        """Once the tables hold the state after this step."""
+        self.step, self.curves.rows = step, rows
+        self.curves.steps = [int(row["step"]) for row in rows] + [x for x in self.curves.steps if x > step]
+        if (schedule := self.program.schedule) and not schedule.compiled:
+            for done in range(0, step, TABLE_STEPS):
+                schedule.fill(done, min(TABLE_STEPS, step - done))
+        self.block_steps = 0
+        self.advance()  # A block of no steps shows the weights.
+        self.block_steps = block_steps
+        self.show_output()
 
     def advance(self) -> list[dict[str, float]]:
         """Run one block, and give the rows of the logged points in it. The first block is step 0."""
         started = time.perf_counter()
         if self.recipe.cooperation.learner is not self.learner:
             raise SettingError("Another training is using this cooperation object; give each its own")
-        logged, first, schedule = self.curves.steps, len(self.curves.rows), self.program.schedule
-        length = (
-            min(self._block_steps, TABLE_STEPS) if schedule and not schedule.compiled else self._block_steps
-        )
-        last_point = min(len(logged), first + self.program.most_stops - 1) - 1
-        end = min(self.step + length, logged[last_point])
-        points = logged[first : bisect_right(logged, end)]
+        points, end = self._next_stops()
+        self.is_torn = True
         self.program.plan(self.step, [*points, end])
         self._run_block()
-        self._block_steps = self._next_block(end - self.step, time.perf_counter() - started)
+        self.block_steps = self._next_block(end - self.step, time.perf_counter() - started)
         self.step = end
 
         snapshots = self.program.snapshots(self.engine.memory, len(points) + 1)
@@ -168,10 +206,16 @@ class Simulation:
         regrets = self.program.regrets(self.engine.memory, sound)
         buffers = self.program.buffers(self.engine.memory, len(points) + 1)
         packed = self.problem.evaluated.packed(buffers, 3)[:, :sound] if buffers else None
-        rows = self.curves.record(snapshots[:, :sound], regrets, packed) if sound else []
+        rows = []
+        for first in range(0, sound, self.curves.group):
+            group = slice(first, min(sound, first + self.curves.group))
+            rows += self.curves.record(
+                snapshots[:, group], *(x if x is None else x[:, group] for x in (regrets, packed))
+            )
         if failure:
             raise self._diverged(*failure)
         self.weights, self.buffers = snapshots[:, -1].clone(), [x[:, -1].clone() for x in buffers]
+        self.is_torn = False
         return rows
 
     def _run_block(self) -> None:

@@ -13,17 +13,18 @@ import pandas as pd
 
 from fedsgd import checks
 from fedsgd.cooperation.on_graph import OnGraph
-from fedsgd.errors import DivergenceError, SettingError
+from fedsgd.errors import DivergenceError, ResumeError, SettingError
 from fedsgd.parts import UNRECORDED
 from fedsgd.plot_settings import PlotSettings
 from fedsgd.training.costs import COSTS
 from fedsgd.training.experiment import Experiment
 from fedsgd.training.folder import RunFolder
 from fedsgd.training.forecast import PREDICTED, lines_of
-from fedsgd.training.result import FORMAT, Result
-from fedsgd.training.run import Training
+from fedsgd.training.result import Result
+from fedsgd.training.run import CHECKPOINT_SECONDS, Training
 from fedsgd.training.setup import Problems
 from fedsgd.training.standard_metrics import metric_names
+from fedsgd.training.storage import FORMAT
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -73,8 +74,11 @@ class Study:
     @property
     def abscissas(self) -> list[str]:
         """What its figure can be drawn against."""
-        on_graphs = any(isinstance(cell.arguments.get("cooperation"), OnGraph) for cell in self.cells)
-        is_private = any(cell.arguments.get("privacy") for cell in self.cells)
+        known = {name for cell in self.cells for name in _derived(cell)}
+        on_graphs = "spectral_gap" in known or any(
+            isinstance(x.arguments.get("cooperation"), OnGraph) for x in self.cells
+        )
+        is_private = "epsilon" in known or any(cell.arguments.get("privacy") for cell in self.cells)
         return ["step", *COSTS, *self.numeric_keys, *["spectral_gap"] * on_graphs, *["epsilon"] * is_private]
 
     @property
@@ -178,6 +182,8 @@ def _run_cell(
         training = Training(
             experiment, cell.arguments["data"], out=out, config=cell.config, problems=problems, **options
         )
+    except ResumeError as error:
+        raise ResumeError(f"In {cell.name}: {error.args[0]}") from None
     except SettingError as error:
         cell.status, cell.error = "refused", str(error)
         return
@@ -210,6 +216,8 @@ def run_study(
     verbose: bool,
     plot: Mapping[str, Any] | None,
     config: dict[str, Any] | None = None,
+    resume: bool = False,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
 ) -> Study:
     """Train the cells in turn. One that diverges or is refused is reported, and the others go on."""
     study, problems = Study(cells), Problems()
@@ -221,9 +229,12 @@ def run_study(
     pending = [
         Experiment(**{key: value for key, value in cell.arguments.items() if key != "data"}) for cell in cells
     ]
-    folder = None if out is None else RunFolder(out)
+    folder, config = RunFolder.of(out, resume), config or {"sweep": UNRECORDED}
+    if folder and folder.is_resumed:
+        folder.require_config(config, {**folder.config(), **config})
     if folder:
-        folder.claim(config or {"sweep": UNRECORDED})
+        folder.claim(config)
+    is_superseded = not (folder and folder.is_resumed)
     try:
         for number, cell in enumerate(cells, start=1):
             if verbose:
@@ -231,14 +242,19 @@ def run_study(
             name = _folder_name(f"{number:0{len(str(len(cells)))}}", study.label(cell, study.keys))
             prefix = "  " if verbose else f"{cell.name}: "
             options = {"plot": own_figure, "progress": verbose, "note_prefix": prefix}
+            options |= {"resume": resume, "checkpoint_seconds": checkpoint_seconds}
             _run_cell(cell, pending.pop(0), folder.path / name if folder else None, problems, **options)
             if cell.error:
                 print(f"{prefix}{'Refused: ' * (cell.status == 'refused')}{cell.error}", file=sys.stderr)
+        is_superseded = True
     except KeyboardInterrupt as interrupt:
         kept = f" The study so far is in {folder.path}." if folder and study.results else ""
         raise KeyboardInterrupt(f"{str(interrupt) or 'Interrupted.'}{kept}") from None
     finally:
-        if folder and study.results:
+        if folder:
+            folder.unlock()
+        # A resumed study keeps its earlier files until it has come through all of its cells.
+        if folder and study.results and is_superseded:
             folder.write_study(study.curves, study.summary)
             folder.write_figure(lambda path: study.plot(path, **(plot or {})), figure.format)
         elif folder:

@@ -18,6 +18,7 @@ from fedsgd.theory.problem import Model
 from fedsgd.training.describe import arguments_of, is_rebuilt, plain
 from fedsgd.training.grid import Settings, expand
 from fedsgd.training.recipe import Recipe
+from fedsgd.training.run import CHECKPOINT_SECONDS
 from fedsgd.training.study import Cell, Study, run_study
 
 
@@ -80,6 +81,8 @@ def sweep(
     *,
     sweep: Mapping[str, Any],
     out: str | Path | None = None,
+    resume: bool = False,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
     verbose: bool = True,
     plot: Mapping[str, Any] | None = None,
     **settings: Any,
@@ -93,6 +96,8 @@ def sweep(
             Federated()]}. In place of a list, a dict names each value. If its values are dicts of
             settings, these change together, and the key is only a heading.
         out: A folder for the study's files, with a run folder for each cell.
+        resume: Whether to go on with the study in `out`, if there is one.
+        checkpoint_seconds: As for `train`.
         verbose: Whether to show progress and the final table. Notes are shown either way.
         plot: Arguments of `PlotSettings`, for the figure in `out`.
         settings: What the cells share, as for `train`.
@@ -125,4 +130,6 @@ def sweep(
                 made[key] = _changed(kind, part, changes), changes
             arguments[kind] = made[key][0]
         cells.append(Cell(point.labels, arguments))
-    return run_study(cells, out=out, verbose=verbose, plot=plot)
+    return run_study(
+        cells, out=out, verbose=verbose, plot=plot, resume=resume, checkpoint_seconds=checkpoint_seconds
+    )

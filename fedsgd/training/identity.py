@@ -1,0 +1,132 @@
+"""What a checkpoint records of its training, so that no other one can resume from it."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import networkx as nx
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from fedsgd.data import Rows
+from fedsgd.engines import Draw
+from fedsgd.errors import ResumeError
+from fedsgd.parts import LINKS, UNRECORDED, parameters
+from fedsgd.samplers import Sampler
+from fedsgd.theory.problem import Problem
+from fedsgd.training.describe import arguments_of, plain
+from fedsgd.training.simulation import Simulation
+
+Identity = dict[str, Any]
+
+_DIGEST = "contents "
+_AT_DEFAULT = "the default"
+
+
+def _digest(*chunks: bytes) -> str:
+    return _DIGEST + hashlib.sha256(b"".join(chunks)).hexdigest()[:16]
+
+
+def _value(value: Any) -> Any:
+    """A file counts by its contents, so that it may move."""
+    if isinstance(value, Path):
+        return _digest(value.read_bytes())
+    if isinstance(value, nx.Graph):
+        value = nx.to_scipy_sparse_array(value, weight=None)
+    if sparse.issparse(value):
+        return _digest(*(part.astype(float).tobytes() for part in sparse.find(value)))
+    if isinstance(value, np.ndarray | Tensor) and plain(value) == UNRECORDED:
+        return _digest(np.asarray(value).tobytes())
+    if isinstance(value, list | tuple):
+        return [_value(entry) for entry in value]
+    if hasattr(value, "func"):
+        return [_value(value.func), sorted([name, _value(x)] for name, x in value.keywords.items())]
+    return value.__name__ if isinstance(value, type) else plain(value)
+
+
+def _settings(key: str, part: Any, skipped: Iterable[str] = ()) -> Identity:
+    """Only those that are not at their defaults, so that a later release may add more."""
+    found, known = {key: type(part).__name__}, parameters(type(part))
+    for name, given in arguments_of(part).items():
+        if isinstance(given, Sampler):
+            found |= _settings(f"{key}.{name}", given)
+        elif name not in skipped and (value := _value(given)) not in (
+            UNRECORDED,
+            _value(known[name].default),
+        ):
+            found[f"{key}.{name}"] = value
+    return found
+
+
+def _sketch(tensors: Iterable[Tensor]) -> Tensor:
+    """For each tensor a scale and a random sum, which unlike a hash bear another machine's rounding."""
+    sketches = []
+    for tensor in tensors:
+        rows = (
+            tensor.detach().reshape(len(tensor), -1)
+            if tensor.dim() != 2 and tensor.dim()
+            else tensor.detach()
+        )
+        rows = torch.atleast_2d(rows).double()
+        left, right = (1 + Draw(side).uniform(size) for side, size in enumerate(rows.shape))
+        sums = rows @ (right - 1.5)
+        sketches.append([sums.norm().item(), (sums @ (left - 1.5)).item()])
+    return torch.tensor(sketches, dtype=torch.float64)
+
+
+def _data_sketch(problem: Problem) -> Tensor:
+    rows = problem.precise.examples()
+    test = rows.test if isinstance(problem.precise, Rows) else None
+    return _sketch([rows.features, rows.targets, rows.sizes, problem.weights, *(test or ())])
+
+
+def identity_of(simulation: Simulation, data: Any) -> Identity:
+    """To be taken before the first step."""
+    recipe, problem, optimizer = simulation.recipe, simulation.problem, simulation.rule.example
+    # The sketch stands for what the data reads.
+    sources = [
+        name for name in parameters(type(data)) if name.endswith(("path", "features", "targets", "ids"))
+    ]
+    found = _settings("data", data, sources) | _settings("model", problem.model.module)
+    for kind in ("sampler", "cooperation", *LINKS):
+        found |= _settings(kind, part) if (part := getattr(recipe, kind)) else {}
+    found["optimizer"], known = type(optimizer).__name__, parameters(type(optimizer))
+    for name in known.keys() & optimizer.defaults.keys():
+        values = [_value(group[name]) for group in optimizer.param_groups]
+        if values != [_value(known[name].default)]:
+            found[f"optimizer.{name}"] = values[0] if len(values) == 1 else values
+    if recipe.scheduler:
+        found["scheduler"] = _value(recipe.scheduler)
+    if recipe.loss:
+        found["loss"] = getattr(recipe.loss, "__name__", type(recipe.loss).__name__)
+    found |= {name: getattr(recipe, name) for name in ("runs", "seed", "points")}
+    found |= {"dtype": str(problem.dtype), "metrics": list(simulation.curves.metrics)}
+    return found | {
+        "The data": problem.recall("sketch", lambda: _data_sketch(problem)),
+        "The model's start": _sketch(problem.model.module.state_dict().values()).float(),
+    }
+
+
+def _are_close(old: Tensor, new: Tensor) -> bool:
+    tolerance = 1e-12 if old.dtype == torch.float64 else 1e-5
+    return old.shape == new.shape and bool(((old - new).abs() <= tolerance * old[:, :1]).all())
+
+
+def require_same(old: Identity, new: Identity) -> None:
+    differences: list[str] = []
+    for key in {**old, **new}:
+        before, now = old.get(key, _AT_DEFAULT), new.get(key, _AT_DEFAULT)
+        if isinstance(before, Tensor):
+            differences += [] if differences or _are_close(before, now) else [f"{key} is not what it was"]
+        elif before != now:
+            is_file = str(before).startswith(_DIGEST)
+            differences.append(
+                f"{key} has other contents"
+                if is_file
+                else f"{key} was {before!s:.60}, and is now {now!s:.60}"
+            )
+    if differences:
+        raise ResumeError(f"{'; '.join(differences[:5])}. Only steps may change.")

@@ -1,0 +1,67 @@
+"""Checkpoints by the clock, and a clean stop on Ctrl-C or SIGTERM."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback, Trainer
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+from fedsgd.training.folder import RunFolder
+
+
+class SafeWrites(TorchCheckpointIO):
+    """Lightning's own go through a temporary folder, which is atomic only on the same file system."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        super().__init__()
+        self._folder = folder
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if Path(path) == self._folder.latest:
+            self._folder.write_checkpoint(checkpoint)
+        else:
+            super().save_checkpoint(checkpoint, path, storage_options)
+
+
+class Safeguard(Callback):
+    """`stopped_by` is the number of the signal that has asked the training to stop, if any."""
+
+    def __init__(self, folder: RunFolder | None, seconds: float) -> None:
+        self._folder, self._seconds, self._saved_at = folder, seconds, time.monotonic()
+        self.stopped_by: int | None = None
+
+    def save(self, trainer: Trainer) -> None:
+        if self._folder:
+            for logger in trainer.loggers:  # The checkpoint notes how long their files are.
+                logger.experiment.flush()  # type: ignore[attr-defined]
+            trainer.save_checkpoint(self._folder.latest, weights_only=False)
+        self._saved_at = time.monotonic()
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        trainer.should_stop |= self.stopped_by is not None
+        if not trainer.should_stop and time.monotonic() - self._saved_at >= self._seconds:
+            self.save(trainer)
+
+    def _note(self, number: int, frame: Any) -> None:
+        if self.stopped_by and number == signal.SIGINT:  # Whoever asks twice does not want to wait.
+            raise KeyboardInterrupt
+        self.stopped_by = number
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Signals wait for the end of the block, since the state in the middle of one is of no use."""
+        is_main = threading.current_thread() is threading.main_thread()
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+        try:
+            for number, handler in handlers.items():
+                if handler is not signal.SIG_IGN:
+                    signal.signal(number, self._note)
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)

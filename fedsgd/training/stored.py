@@ -1,0 +1,163 @@
+"""`fedsgd.load`: a result or a study from its folder. Nothing in the folder is run or imported."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import nn
+
+from fedsgd import files
+from fedsgd.errors import SettingError, StorageError
+from fedsgd.objective import copy_of
+from fedsgd.parts import UNRECORDED, built_in_class, called_with
+from fedsgd.theory.problem import Model, build_for
+from fedsgd.training.costs import COSTS
+from fedsgd.training.folder import RunFolder
+from fedsgd.training.result import Result
+from fedsgd.training.storage import read_tensors, require_known
+from fedsgd.training.study import Cell, Study
+
+_TITLED = ("model", "data", "sampler", "optimizer", "cooperation")
+
+
+def _table(path: Path, steps: Any = ()) -> pd.DataFrame:
+    """A file that was not written has only its `step`."""
+    if not path.is_file():
+        return pd.DataFrame({"step": pd.Series(steps, dtype="int64")})
+    try:
+        table = pd.read_csv(path, float_precision="round_trip")
+        return table if "step" not in table else table.astype(float).astype({"step": "int64"})
+    except ValueError as error:
+        raise StorageError(f"{path} is damaged: {error}") from error
+
+
+def _summary(path: Path) -> dict[str, Any] | None:
+    if not path.is_file():
+        return None
+    try:
+        summary = json.loads(files.read_text("run", path))
+        require_known(summary["format"], path)
+    except (json.JSONDecodeError, KeyError, TypeError) as error:
+        raise StorageError(f"{path} is damaged: {error}") from error
+    return dict(summary)
+
+
+def _unfinished(config: dict[str, Any], curves: pd.DataFrame, state: dict[str, Any]) -> dict[str, Any]:
+    """The summary of a run that was killed, or that diverged."""
+    last = curves.iloc[-1]
+    return {
+        "finished": False,
+        "steps": int(last["step"]),
+        "runs": config.get("runs", 1),
+        "final": last[curves.columns[1::2]].dropna().to_dict(),
+        **state.get("about", {}),
+        "notes": ["The run did not finish."],
+    }
+
+
+def _made(maker: Any, config: dict[str, Any], sizes: dict[str, Any]) -> nn.Module:
+    stored = {key.removeprefix("model."): x for key, x in config.items() if key.startswith("model.")}
+    arguments = {name: x for name, x in stored.items() if x != UNRECORDED}
+    if hasattr(maker, "build"):
+        return maker(**arguments)
+    wanted = {name: sizes[name] for name in ("features", "classes") if arguments.get(name) is None}
+    return called_with(partial(maker, **arguments if isinstance(maker, type) else {}), **wanted)
+
+
+def _model(
+    given: Model | None, config: dict[str, Any], summary: dict[str, Any], weights: Any
+) -> nn.Module | None:
+    cls = built_in_class("model", config.get("model"))
+    if weights is None or not (given or cls):
+        return None
+    # The earliest folders have no sizes, and no built-in models but the linear ones.
+    width = next(iter(weights.values())).shape[-1]
+    sizes = summary.get("sizes") or {
+        "features": width,
+        "classes": len(summary.get("labels", ())) or None,
+        "shape": [width],
+    }
+    with torch.random.fork_rng(devices=[]):
+        module = copy_of(given) if isinstance(given, nn.Module) else _made(given or cls, config, sizes)
+        build_for(module, sizes)
+    try:
+        module.to(next(x.dtype for x in weights.values() if x.is_floating_point())).load_state_dict(weights)
+    except RuntimeError as error:
+        raise SettingError(f"The run's weights do not fit {type(module).__name__}: {error}") from error
+    return module.eval()
+
+
+def _result(folder: RunFolder, model: Model | None) -> Result:
+    config, path, checkpoint = folder.config(), folder.path, folder.checkpoint() or {}
+    state = checkpoint.get("fedsgd", {})
+    curves, summary = _table(path / "curves.csv"), _summary(path / "summary.json")
+    if summary is None and len(curves) < len(state.get("curves", ())):
+        curves = pd.DataFrame(state["curves"])
+    if not len(curves):
+        raise SettingError(f"The run in {path} stopped before it had stored any result")
+    if summary is None:
+        summary = _unfinished(config, curves, state)
+        weights = {
+            name.removeprefix("model."): x for name, x in checkpoint.get("state_dict", {}).items()
+        } or None
+    else:
+        weights = read_tensors(path / "model.pt")
+        state = state if state.get("step") == summary["steps"] else {}  # Else it has been extended since.
+    lr = config.get("optimizer.lr")
+    return Result(
+        curves=curves,
+        theory=_table(path / "theory.csv"),
+        costs=_table(path / "costs.csv", curves["step"]).reindex(columns=["step", *COSTS]),
+        agents=_table(path / "agents.csv").drop(columns="step", errors="ignore"),
+        model=_model(model, config, summary, weights),  # type: ignore[arg-type]
+        weights=state.get("weights"),
+        optimum=state.get("optimum"),
+        summary=summary,
+        title=" · ".join(str(config.get(kind)).rpartition(".")[2] for kind in _TITLED),
+        lr=lr if isinstance(lr, int | float) else None,
+        _walk=None,
+        _data=built_in_class("data", config.get("data")),
+    )
+
+
+def _recover_costs(cell: Cell, study: Path) -> None:
+    """In the earliest folders, only the study's own table has them."""
+    if cell.result and cell.result.costs["samples"].isna().all() and (study / "curves.csv").is_file():
+        table = pd.read_csv(study / "curves.csv", float_precision="round_trip", dtype={"cell": str})
+        rows = table[table["cell"] == cell.name].reindex(columns=["step", *COSTS])
+        cell.result.costs = cell.result.costs[["step"]].merge(rows, on="step", how="left")
+
+
+def _study(path: Path, summary: dict[str, Any], model: Model | None) -> Study:
+    cells = []
+    for entry in summary["cells"]:
+        cell = Cell(
+            entry["labels"], {}, status=entry["status"], error=entry.get("error", ""), folder=entry["folder"]
+        )
+        if cell.folder:
+            cell.result = _result(RunFolder(path / Path(cell.folder).name, resume=True), model)
+            _recover_costs(cell, path)
+        cells.append(cell)
+    return Study(cells)
+
+
+def load(run: str | Path, model: Model | None = None) -> Result | Study:
+    """What `train` or `sweep` gave, from the folder that it wrote.
+
+    Args:
+        run: The folder.
+        model: For a model that is not built in: a module like it, or its class. Without this, the result
+            of such a run has no `model`.
+    """
+    path = Path(run).expanduser()
+    if not (path / "config.yaml").is_file():
+        raise SettingError(f"There is no run in {path}: it has no config.yaml")
+    folder = RunFolder(path, resume=True)
+    if "sweep" not in folder.config():
+        return _result(folder, model)
+    if (summary := _summary(path / "summary.json")) is None:
+        raise SettingError(f"The study in {path} was cut short. Resume it, or load the folders of its cells.")
+    return _study(path, summary, model)
