@@ -45,7 +45,7 @@ Settings:
   --engine auto  auto, fused, batched or eager
   --device auto  auto, cpu or cuda
   --dtype        float32 or float64; by default the model's own
-  --metrics      such as [msd,regret]; by default all that apply but regret
+  --metrics      such as [msd,regret]; by default the usual ones that apply
   --out          the folder for the run's files; by default a new one in runs/
   --resume RUN   go on with a run or a study, perhaps with more --steps; alone, with the one in --out
   --checkpoint_seconds 60

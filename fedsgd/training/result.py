@@ -241,17 +241,18 @@ class Result:
         values = ", ".join(f"{KINDS[kind]} {last[column].item():.4g}" for kind, column in lines)
         return values and f"  ({values})"
 
-    def __repr__(self) -> str:
-        summary, seconds = self.summary, self.summary.get("seconds")
-        lines = (
-            [f"An unfinished run, at step {summary['steps']:,}"]
-            if seconds is None
-            else [
-                f"{summary['updates']:,} updates in {seconds['train']:.2f} s on the {summary['engine']} engine"
-                f"{' on the GPU' * (summary['device'] == 'cuda')} "
-                f"(set-up {seconds['setup']:.2f} s, compiling {seconds['compile']:.2f} s)"
-            ]
+    def _heading(self) -> str:
+        summary = self.summary
+        if (seconds := summary.get("seconds")) is None:
+            return f"An unfinished run, at step {summary['steps']:,}"
+        return (
+            f"{summary['updates']:,} updates in {seconds['train']:.2f} s on the {summary['engine']} engine"
+            f"{' on the GPU' * (summary.get('device') == 'cuda')} "
+            f"(set-up {seconds['setup']:.2f} s, compiling {seconds['compile']:.2f} s)"
         )
+
+    def __repr__(self) -> str:
+        summary, lines = self.summary, [self._heading()]
         for name, value in summary["final"].items():
             error = f" ± {self.curves[f'{name}_stderr'].iloc[-1]:.2g}" if summary["runs"] > 1 else ""
             least = (

@@ -20,6 +20,7 @@ from fedsgd.training.result import Result
 from fedsgd.training.storage import read_tensors, require_known
 from fedsgd.training.study import Cell, Study
 
+_COUNTS = ("step", "agent", "rows", "test_rows")
 _TITLED = ("model", "data", "sampler", "optimizer", "cooperation")
 
 
@@ -28,8 +29,9 @@ def _table(path: Path, steps: Any = ()) -> pd.DataFrame:
     if not path.is_file():
         return pd.DataFrame({"step": pd.Series(steps, dtype="int64")})
     try:
-        table = pd.read_csv(path, float_precision="round_trip")
-        return table if "step" not in table else table.astype(float).astype({"step": "int64"})
+        text = pd.read_csv(path, dtype=str)  # The default parser of pandas 2 loses a number's last digit.
+        kinds = {name: "int64" if name in _COUNTS else float for name in text}
+        return text.astype(dict.fromkeys(kinds, float)).astype(kinds)
     except ValueError as error:
         raise StorageError(f"{path} is damaged: {error}") from error
 
@@ -126,7 +128,7 @@ def _result(folder: RunFolder, model: Model | None) -> Result:
 def _recover_costs(cell: Cell, study: Path) -> None:
     """In the earliest folders, only the study's own table has them."""
     if cell.result and cell.result.costs["samples"].isna().all() and (study / "curves.csv").is_file():
-        table = pd.read_csv(study / "curves.csv", float_precision="round_trip", dtype={"cell": str})
+        table = pd.read_csv(study / "curves.csv", dtype={"cell": str})
         rows = table[table["cell"] == cell.name].reindex(columns=["step", *COSTS])
         cell.result.costs = cell.result.costs[["step"]].merge(rows, on="step", how="left")
 
