@@ -237,7 +237,7 @@ def test_gossip_averages_the_given_values(engine):
     paths = [np.linalg.matrix_power(METROPOLIS, step) @ values for step in range(10)]
     np.testing.assert_allclose(result.weights[0], paths[-1], atol=1e-13)
     np.testing.assert_allclose(result.curves["gap"], np.var(paths, axis=1).sum(1))
-    assert result.costs.iloc[-1].tolist() == [9, 0, 9 * 8 * 2]
+    assert result.costs.iloc[-1].tolist() == [9, 0, 9 * 8 * 2, 9 * 8, 9 * 8 * 2 * 64]
 
 
 def test_gossip_finds_the_weighted_mean_of_the_agents_own_optima_on_a_directed_graph():
