@@ -2,6 +2,7 @@
 
 import inspect
 import tempfile
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import pandas as pd
 
 import fedsgd
 from benchmarks import baselines, stream_baselines, stream_workloads, workloads
-from fedsgd.cooperation import TokenWalk
+from fedsgd.cooperation import Diffusion, TokenWalk
 from fedsgd.datamodules import SyntheticClasses
 from fedsgd.models import LogisticRegression
 from fedsgd.optim import GradientDescent
@@ -72,26 +73,31 @@ def compare(name: str, seconds: float, overrides: dict[str, int], device: str) -
     }
 
 
-def hop_costs(graph: Path) -> pd.DataFrame:
-    """Logistic SGD by one token, with 20 features and 5 rows at each agent."""
+def graph_costs(graph: Path) -> pd.DataFrame:
+    """Logistic SGD by one token and by diffusion, with 20 features and 5 rows at each agent."""
     rows = []
-    for name, walk, agents in (("ring", TokenWalk(), 50), (graph.name, TokenWalk(graph), None)):
-        parts: dict[str, Any] = {
-            "data": SyntheticClasses(20, rows=5, agents=agents),
-            "cooperation": walk,
+    for method, (name, given, agents) in product(
+        (TokenWalk, Diffusion), (("ring", "ring", 50), (graph.name, graph, None))
+    ):
+        cooperation = method(given)
+        size = agents or cooperation.named_agents()
+        settings: dict[str, Any] = {
+            "cooperation": cooperation,
+            "optimizer": GradientDescent(lr=0.01),
+            "steps": 3 * 10**7 // (1 if method is TokenWalk else size),
             "metrics": [],
+            "device": "cpu",
+            "verbose": False,
         }
+        data = SyntheticClasses(20, rows=5, agents=size)
         summaries = [
-            fedsgd.train(
-                LogisticRegression(l2=0.01),
-                **parts,
-                optimizer=GradientDescent(lr=0.01),
-                steps=3e7,
-                device="cpu",
-                verbose=False,
-            ).summary
-            for _ in range(REPEATS)
+            fedsgd.train(LogisticRegression(l2=0.01), data, **settings).summary for _ in range(REPEATS)
         ]
         seconds = min(summary["seconds"]["train"] / summary["updates"] for summary in summaries)
-        rows.append({"graph": name, "agents": walk.agents, "ns a hop": 1e9 * seconds})
-    return pd.DataFrame(rows).assign(ratio=lambda table: table["ns a hop"] / table["ns a hop"][0])
+        rows.append(
+            {"method": method.__name__, "graph": name, **summaries[0]["graph"], "ns an update": 1e9 * seconds}
+        )
+    table = pd.DataFrame(rows)
+    return table.assign(
+        ratio=table["ns an update"] / table.groupby("method")["ns an update"].transform("first")
+    )

@@ -3,6 +3,7 @@
 python scripts/benchmark.py                        # everything, on one core
 python scripts/benchmark.py token features=64      # one workload, at other sizes
 python scripts/benchmark.py --device cuda          # both sides on the GPU
+python scripts/benchmark.py --scaling              # how time and memory grow with the job
 """
 
 import argparse
@@ -24,8 +25,9 @@ def main() -> None:
     parser.add_argument("--cores", type=int, help="how many cores both sides may use: 1, or all with a GPU")
     parser.add_argument("--seconds", type=float, default=5, help="about how long each baseline should take")
     parser.add_argument(
-        "--graph", type=Path, help="only time a token's hop on this graph file, and on a ring"
+        "--graph", type=Path, help="only time a token and diffusion on this graph file, and on a ring"
     )
+    parser.add_argument("--scaling", action="store_true", help="only measure how time and memory grow")
     options = parser.parse_args()
     sizes = {
         key: int(float(value)) for key, _, value in (item.partition("=") for item in options.items) if value
@@ -46,13 +48,18 @@ def main() -> None:
     import pandas as pd
     import torch
 
+    if options.scaling:
+        from benchmarks import scaling
+
+        print(scaling.compare().to_string(index=False, float_format="{:.3g}".format))
+        return
     try:
         from benchmarks import compare, user_rule
     except ModuleNotFoundError as error:
         parser.exit(1, f"{error}. Install the extra: pip install -e '.[benchmark]'\n")
 
     if options.graph:
-        print(compare.hop_costs(options.graph).to_string(index=False, float_format="{:.3g}".format))
+        print(compare.graph_costs(options.graph).to_string(index=False, float_format="{:.3g}".format))
         return
     workloads = [name for name in names if name != "user_rule"]
     if unknown := set(sizes).difference(*map(compare.sizes_of, workloads)):

@@ -21,6 +21,7 @@ def main() -> None:
         "--gallery", type=Path, default=ROOT / "docs" / "gallery", help="where the figures go"
     )
     parser.add_argument("--out", type=Path, help="keep each study's folder here")
+    parser.add_argument("--mnist", help="a table of MNIST digits, without which federated_mnist is left out")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in studies]:
         parser.error(f"there is no study {unknown[0]}; the choices are {', '.join(studies)}")
@@ -28,9 +29,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.names or studies:
             print(f"\n{name}", flush=True)
+            needed = ["--data.path", options.mnist] if name == "federated_mnist" else []
+            if None in needed:
+                print("It is left out, since there is no --mnist.")
+                continue
             folder = Path(options.out or scratch) / name
             try:
-                study = commands.study(settings.gather(["--config", str(studies[name])]), folder)
+                study = commands.study(settings.gather(["--config", str(studies[name]), *needed]), folder)
             except FedSGDError as error:
                 sys.exit(f"error: {error}")
             if failed := [cell.name for cell in study.cells if cell.status == "refused"]:

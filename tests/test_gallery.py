@@ -38,6 +38,8 @@ def assert_claims(name, curves):
         whole, alone, feedback, ef21 = final["excess_risk"][:4]
         assert (alone > 0.01, feedback < 3e-4 * alone, ef21 < 3 * whole) == (True, True, True)
         assert final["bits"].iloc[3] == pytest.approx(0.1 * final["bits"].iloc[0], rel=0.1)
+    if name == "federated_mnist":
+        assert final.loc["FedAvgM", "test_accuracy"] > 0.95 > final.loc["FedAvg", "test_accuracy"]
     if name == "attacks":
         honest, flipped, subtle = final["excess_risk"].to_numpy().reshape(5, 3).T
         assert flipped[0] > 1 > 0.1 > flipped[1:].max()
@@ -65,8 +67,11 @@ def assert_claims(name, curves):
 
 
 @pytest.mark.parametrize("name", STUDIES)
-def test_a_study_of_the_gallery(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["reproduce.py", name, f"--gallery={tmp_path}", f"--out={tmp_path}"])
+def test_a_study_of_the_gallery(name, tmp_path, monkeypatch, request):
+    flags = [f"--gallery={tmp_path}", f"--out={tmp_path}"]
+    if name == "federated_mnist":
+        flags.append(f"--mnist={request.getfixturevalue('shared') / 'images' / 'mnist_5k.csv.gz'}")
+    monkeypatch.setattr(sys, "argv", ["reproduce.py", name, *flags])
     runpy.run_path(str(ROOT / "scripts" / "reproduce.py"), run_name="__main__")
     curves = pd.read_csv(tmp_path / name / "curves.csv")
     assert set(curves["status"]) == {"finished"}

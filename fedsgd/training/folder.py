@@ -4,6 +4,7 @@ import fcntl
 import json
 import math
 import os
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -140,6 +141,8 @@ class RunFolder:
                 file.unlink()
             elif file.stat().st_size > sizes[file.name] and not file.is_symlink():
                 os.truncate(file, sizes[file.name])
+        # TensorBoard reads files in the order of their names, which tell the second and then the process.
+        time.sleep(1 - time.time() % 1 if any(f".{int(time.time())}." in name for name in sizes) else 0)
 
     def write_curves(self, result: "Result") -> None:
         (self.path / "summary.json").unlink(missing_ok=True)  # It would describe other curves.

@@ -148,7 +148,9 @@ class Study:
     def __repr__(self) -> str:
         final = self.final.dropna(axis="columns", how="all")
         metrics = list(dict.fromkeys(name for result in self.results.values() for name in result.metrics))
-        shown = [name for name in metrics if name in PREDICTED or name.startswith("test_")] or metrics
+        shown = [
+            name for name in metrics if name in PREDICTED or "test_" in name or name == "local_risk"
+        ] or metrics
         predictions = [
             column for kind, column in lines_of("msd", final.columns).items() if "bound" not in kind
         ]
