@@ -339,6 +339,17 @@ def test_an_mlp_fits_what_no_linear_model_can_with_no_lr_given():
     )
 
 
+def test_the_default_step_of_a_normalised_layer_ignores_the_size_of_its_weights():
+    def lr(scale):
+        torch.manual_seed(0)
+        model = MLP(8, batch_norm=True, features=3, classes=2)
+        model.layers[0].weight.data *= scale
+        return train(model, data(), sampler=MiniBatch(8), steps=1).lr
+
+    # The loss is the same function of all other weights, though 100 times as curved in these.
+    assert lr(0.5) == pytest.approx(lr(5), rel=0.1)
+
+
 @pytest.mark.parametrize(
     ("model", "shape", "size"),
     [

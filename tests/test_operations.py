@@ -7,6 +7,7 @@ import torch
 from helpers import assert_batches_right, assert_compiles_right, run_on
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_ordering import everything as ordered
 from torch.nn import functional as F
 
 from fedsgd.engines import recorder
@@ -287,7 +288,7 @@ def test_the_cases_reach_every_rule(monkeypatch):
     monkeypatch.setattr(
         recorder.Recorder, "_lower", lambda self, f, name, *a: reached.add(name) or lower(self, f, name, *a)
     )
-    for case in CASES.values():
+    for case in (*CASES.values(), lambda x, y: (*ordered(x, 1), torch.cdist(x, y))):
         run_on("fused", case, *random_pair((2, 3)))
     assert set(RULES) - reached == set()
 

@@ -77,7 +77,9 @@ def test_the_steady_msd_on_a9a_is_predicted(libsvm):
 
 
 @pytest.mark.parametrize("name", ["heart_scale", "a1a", "mushrooms", "a9a", "a9a.t"])
-@pytest.mark.parametrize("kind", [name for name in models.__all__ if name not in ("LinearModel", "Ranking")])
+@pytest.mark.parametrize(
+    "kind", [kind.__name__ for kind in models.LinearModel.__subclasses__() if kind.__name__ in models.__all__]
+)
 def test_the_default_step_removes_most_of_the_excess_risk(libsvm, kind, name):
     model = getattr(models, kind)(l2=0.01)
     excess = train(model, LibSVM(libsvm / name), steps=1e6, metrics=["excess_risk"]).curves["excess_risk"]

@@ -7,7 +7,7 @@ from fedsgd.engines.primitives import Column
 
 
 def prune(graph: Graph) -> None:
-    """Keep the checks, the writes that matter, and what they need. A loop loses the carries that nothing uses."""
+    """Keep the checks, the writes that matter, and what they need. A loop loses its unused carries."""
     writes: defaultdict[Column, list[Node]] = defaultdict(list)
     for node in graph.root.walk():
         if node.op == "write":

@@ -6,17 +6,37 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fedsgd.engines import trees
 from fedsgd.errors import SettingError
-from fedsgd.objective import Risk
+from fedsgd.objective import Risk, join
 from fedsgd.theory.newton import Curvature
 
 _TRIAL_BATCHES, _LARGEST_TRIAL_BATCH = 4, 64
 
 
-def batch_curvature(risk: Risk, w: Tensor, batch_size: float, *, pooled: bool) -> float:
+@torch.no_grad()
+def _is_normalised_away(batch: Risk, w: Tensor) -> Tensor:
+    """For each weight, whether the outputs ignore the size of its tensor, as before a BatchNorm."""
+
+    def output(point: Tensor) -> Tensor:
+        torch.default_generator.manual_seed(0)
+        return join(list(trees.flatten(batch.output(point)).values()))
+
+    owners = torch.repeat_interleave(torch.tensor([shape.numel() for shape in batch.model.shapes]))
+    before = output(w)
+    verdicts = []
+    for place in range(len(batch.model.shapes)):
+        # At two large sizes, where the eps of the normalisation has no say.
+        larger, largest = (output(torch.where(owners == place, factor * w, w)) for factor in (8, 16))
+        verdicts.append(bool(w[owners == place].any() and (largest - larger).norm() < 1e-3 * before.norm()))
+    return torch.tensor(verdicts)[owners]
+
+
+def batch_curvature(risk: Risk, w: Tensor, batch_size: float, *, pooled: bool, normalised: bool) -> float:
     """The largest curvature on a few batches. It serves a neural network, for which all rows cost too much.
 
-    Unless the rows are `pooled`, a batch holds neighbouring ones, as an agent's does.
+    Unless the rows are `pooled`, a batch holds neighbouring ones, as an agent's does. If layers are
+    `normalised`, the weights before them do not count: a long step makes them grow, which flattens the loss.
     """
     size = int(min(batch_size, _LARGEST_TRIAL_BATCH, risk.rows))
     offsets = torch.arange(size) * (risk.rows // size if pooled else 1)
@@ -26,9 +46,14 @@ def batch_curvature(risk: Risk, w: Tensor, batch_size: float, *, pooled: bool) -
     # Only the plain form of attention can be differentiated twice.
     with torch.random.fork_rng(devices=[]), sdpa_kernel(SDPBackend.MATH):
         torch.default_generator.manual_seed(0)
-        batches = (risk.on_rows((first + offsets) % risk.rows) for first in firsts)
+        batches = [risk.on_rows((first + offsets) % risk.rows) for first in firsts]
+        is_held = _is_normalised_away(batches[0], w) if normalised else torch.tensor(False)
+
+        def largest(batch: Risk) -> float:
+            return Curvature(lambda x: batch(torch.where(is_held, w, x)), w).largest_eigenvalue()
+
         try:
-            return max(Curvature(batch, w).largest_eigenvalue() for batch in batches)
+            return max(map(largest, batches))
         except RuntimeError as error:
             raise SettingError(
                 f"The model cannot be differentiated twice ({error!s:.100}), so give optimizer.lr"

@@ -35,7 +35,11 @@ def _network_lr(recipe: Recipe, problem: Problem, *, pooled: bool) -> float | No
         rows /= problem.weights.square().sum().item()
     problem.habits.check_batch(rows)
     curvature = batch_curvature(
-        Risk(model, risk.features, risk.targets), model.weights(), rows, pooled=pooled
+        Risk(model, risk.features, risk.targets),
+        model.weights(),
+        rows,
+        pooled=pooled,
+        normalised=problem.habits.mixes_rows,
     )
     amplification = sampler.amplification * recipe.cooperation.amplification
     return float(f"{1 / (2 * amplification * curvature):.2g}") if 0 < curvature < math.inf else None
