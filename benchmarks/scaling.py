@@ -58,7 +58,7 @@ def _measure(name: str, size: int) -> dict[str, float]:
 
 
 def compare() -> pd.DataFrame:
-    """Whole runs with the default metrics and a folder: their time after the imports, and their peak memory."""
+    """Whole runs with default metrics and a folder: their time after the imports, and their peak memory."""
     rows = []
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for name, (*sizes, _) in CASES.items():

@@ -1,5 +1,6 @@
 """Turns a table's columns into features, in the same way for training rows and for any later ones."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -117,12 +118,17 @@ class Preprocessing:
             checks.filled(Layout, {"decimal": self.decimal} | layout),
             wanted=self.columns,
             markers=Markers(self.missing, self.usual_missing),
+            keep_blank=True,  # Leaving one out would put all later predictions beside the wrong rows.
         )
         sheet.refuse_totals()
         lacks_target = len(sheet.columns) == self.width - 1
+        if lacks_target and sheet.header is None and self.has_header and len(self.places) < self.width - 1:
+            raise sheet.error(
+                "has no header and one column too few, and which one is not clear; add a header"
+            )
         places = [place - (lacks_target and place > self.target_place) for place in self.places]
         places = sheet.matching(self.columns if self.has_header else None, places, self.width - lacks_target)
-        values = []
+        values, unseen = [], []
         for title, place in zip(self.columns, places, strict=True):
             column = self.column(sheet, place, title)
             values.append(column.labels() if title in self.levels else column.numbers())
@@ -130,8 +136,14 @@ class Preprocessing:
                 problem = f"has no value in column {title!r}, and the training had no data.impute"
                 raise sheet.error(problem, int(is_missing.argmax()))
             if title in self.levels:
-                known = {spelling(level): level for level in self.levels[title]}
+                known = {spelling(level).lstrip("0"): level for level in self.levels[title]}
                 for label in sorted(set(values[-1]) - {None, *self.levels[title]}):
-                    if level := known.get(spelling(label)):
+                    if level := known.get(spelling(label).lstrip("0")):
                         raise sheet.error(f"has {label!r} in column {title!r}, where training had {level!r}")
+                    unseen.append(f"{title}={label}")
+        if unseen:
+            print(
+                f"No training row had these levels, so they give zeros: {', '.join(unseen[:10])}",
+                file=sys.stderr,
+            )
         return torch.from_numpy(np.ascontiguousarray(self.features(values)))

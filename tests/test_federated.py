@@ -25,9 +25,9 @@ from fedsgd.cooperation import (
     FedYogi,
     PerFedAvg,
 )
-from fedsgd.datamodules import Arrays, LibSVM, SyntheticLinear
+from fedsgd.datamodules import Arrays, BreastCancer, LibSVM, SyntheticLinear
 from fedsgd.links import Channel
-from fedsgd.models import LinearRegression, LogisticRegression
+from fedsgd.models import MLP, LinearRegression, LogisticRegression
 from fedsgd.optim import GradientDescent
 from fedsgd.samplers import Bernoulli, FullBatch, MiniBatch, Shuffled
 
@@ -298,6 +298,17 @@ def test_the_default_step_is_safe(cooperation):
     result = fit(cooperation, lr=None, sampler=MiniBatch(), steps=3000, runs=8, metrics=["msd"])
     assert result.summary["final"]["msd"] < 0.25 * OPTIMUM @ OPTIMUM
     assert not len(result.theory.columns[1:])
+
+
+def test_meta_learning_is_safe_by_default():
+    settings = {"cooperation": PerFedAvg(local_steps=5), "steps": 2000, "metrics": ["local_risk"]}
+    risks = train(LinearRegression(), BreastCancer(agents=10), **settings).curves["local_risk"]
+    assert risks.iloc[-1] < 0.2 * risks[0]
+
+
+def test_meta_learning_refuses_buffers():
+    with pytest.raises(SettingError, match="cannot adapt buffers"):
+        train(MLP(batch_norm=True), sampler=MiniBatch(4), cooperation=PerFedAvg())
 
 
 def test_a_million_agents_keep_two_numbers_each():

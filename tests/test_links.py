@@ -23,7 +23,7 @@ from quadratics import (
 from scipy import optimize, stats
 
 from fedsgd import SettingError
-from fedsgd.cooperation import SCAFFOLD, Alone, Centralized, Federated, TokenWalk
+from fedsgd.cooperation import SCAFFOLD, Alone, Centralized, Federated, LeastSquaresFusion, TokenWalk
 from fedsgd.datamodules import Arrays, SyntheticLinear
 from fedsgd.engines import draw
 from fedsgd.links import (
@@ -281,6 +281,18 @@ def test_only_secret_independent_sampling_counts_and_the_most_exposed_row_decide
     assert (spent["rate"], spent["releases"], spent["unit"]) == (2 / 12, 120, "sample")
 
 
+def test_epsilon_outlives_a_resume(tmp_path):
+    for _ in range(2):
+        result = fit(Federated(), privacy=PerAgent(), steps=3, engine="eager", out=tmp_path, resume=True)
+        assert result.summary["privacy"]["epsilon"] == epsilon_spent(1, 3)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_an_agent_without_a_sample_has_no_vote(engine):
+    settings = {"sampler": Bernoulli(0.2), "fusion": Median(), "steps": 12, "engine": engine}
+    assert_same_weights(fit(Federated(), **settings), fit(Centralized(), **settings))
+
+
 ROWS = torch.randn(9, 3, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
 
 
@@ -312,6 +324,7 @@ def test_the_geometric_median_minimises_the_sum_of_distances(scale):
         (Federated(), {"compression": TopK(3), "dtype": "float32"}, (6, 18, 6, 6 * (96 + 4))),
         (Centralized(), {"compression": RandK(2), "channel": Channel(0.5)}, (3, 12, 6, 6 * 128)),
         (SCAFFOLD(participation=0.5, selection="bernoulli"), {}, (3, 24, 6, 24 * 64)),
+        (Centralized(), {"privacy": PerSample()}, (6, 24, 6, 24 * 64)),
         (Federated(), {"compression": QSGD(3)}, (6, 30, 6, 6 * (64 + 4 * 3))),
     ],
 )
@@ -335,6 +348,7 @@ class Silent(Federated):
     [
         (Alone(), {"compression": TopK(1)}, "compression cannot be used with Alone, which takes no links"),
         (TokenWalk(), {"channel": Channel(0.1)}, "channel.drop cannot be used with TokenWalk"),
+        (LeastSquaresFusion(), {"privacy": PerSample()}, "would protect nothing"),
         (SCAFFOLD(), {"privacy": PerAgent()}, "takes only channel.drop"),
         (Federated(), {"privacy": PerAgent(), "fusion": Median()}, "takes no fusion"),
         (OwnFusion(), {"privacy": PerAgent()}, "fuse of its own"),

@@ -177,11 +177,11 @@ def test_each_run_and_each_agent_is_measured_with_its_own_buffers():
     "make",
     [
         partial(cooperation.SCAFFOLD, local_steps=2, participation=0.5, selection="bernoulli"),
-        cooperation.PerFedAvg,
+        cooperation.FedProx,
         partial(cooperation.TokenWalk, tokens=2),
         cooperation.DIGing,
     ],
-    ids=["scaffold", "meta", "token", "diging"],
+    ids=["scaffold", "fedprox", "token", "diging"],
 )
 def test_the_engines_agree_with_dropout_buffers_and_missing_batches(make):
     settings = {

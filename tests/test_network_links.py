@@ -124,6 +124,11 @@ def test_compressed_traffic_on_a_graph_is_counted():
     assert (costs["messages"], costs["scalars"], costs["bits"]) == (32, 32, 32 * 64)
 
 
+def test_push_sum_sends_one_message_on_each_link():
+    costs = fit(PushSum(GRAPH), steps=1, engine="eager").summary["costs"]
+    assert (costs["messages"], costs["scalars"]) == (16, 16 * (SIZE + 1))
+
+
 class MixesInALoop(NetworkMethod):
     def step(self, w, state):
         return loop(2, lambda _, x: self.mix(x), self.adapt(w)), state
@@ -136,6 +141,7 @@ class MixesInALoop(NetworkMethod):
         (Diffusion(), {"fusion": Krum(1)}, "needs 5 messages, but an agent with its neighbours has 3"),
         (Diffusion(), {"compression": TopK(1), "channel": Channel(0.1)}, "the same copy"),
         (Diffusion(), {"compression": TopK(1, feedback="none")}, "CHOCO"),
+        (Diffusion("matchings"), {"compression": TopK(1)}, "varies in time"),
         (EXTRA(), {"compression": TopK(1)}, "diverge"),
         (DIGing(), {"fusion": Median()}, "keeps a sum"),
         (DIGing("exponential"), {"channel": Channel(0.1)}, "directed"),

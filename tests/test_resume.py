@@ -233,7 +233,7 @@ def test_any_other_change_is_refused_by_name_and_changes_no_file(tmp_path):
     torch.nn.init.ones_(started.weight)
     for changes, message in [
         ({"optimizer": GradientDescent(lr=0.02)}, "optimizer.lr was 0.01, and is now 0.02"),
-        ({"sampler": samplers.MiniBatch(2)}, "sampler.batch_size was the default, and is now 2"),
+        ({"sampler": samplers.MiniBatch(2)}, "sampler.batch_size was 1, and is now 2"),
         ({"cooperation": cooperation.TokenWalk(nx.star_graph(3))}, "cooperation.graph has other contents"),
         ({"privacy": links.PerSample()}, "privacy was the default, and is now PerSample"),
         ({"data": edited(117, 1)}, "The data is not what it was"),
@@ -316,7 +316,7 @@ def test_a_study_is_resumed_and_extended(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     main(f"{STUDY} --steps 5 --out a --resume".split())
     shutil.rmtree("a/2_lr=0.01")
-    with pytest.raises(SystemExit, match="seed was the default, and is now 3"):
+    with pytest.raises(SystemExit, match="seed was 0, and is now 3"):
         main(["train", "--resume", "a", "--seed", "3"])
     main(["train", "--resume", "a", "--steps", "8"])
     main(f"{STUDY} --steps 8 --out b".split())
@@ -327,3 +327,87 @@ def test_a_folder_alone_imports_nothing(tmp_path):
     (tmp_path / "config.yaml").write_text("data: SyntheticLinear\nmodel: unknown.Model")
     with pytest.raises(SystemExit, match="imported only if you name it"):
         main(["train", "--resume", str(tmp_path)])
+
+
+def test_a_folder_cannot_name_a_function_to_import(tmp_path):
+    (tmp_path / "config.yaml").write_text("scheduler: LambdaLR\nscheduler.lr_lambda: unknown.function")
+    with pytest.raises(SystemExit, match="imported only if you name it"):
+        main(["train", "--resume", str(tmp_path)])
+
+
+class Clipped(torch.optim.SGD):
+    def __init__(self, params, most=1.0):
+        super().__init__(params, lr=0.01)
+
+
+def network(activation, **settings):
+    torch.manual_seed(0)
+    return {"model": torch.nn.Sequential(torch.nn.Linear(3, 1), activation, torch.nn.Flatten(0)), **settings}
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda x: {"optimizer": partial(Clipped, most=x)}, "optimizer.most was 1, and is now 2"),
+        (lambda x: {"scheduler": partial(SCHEDULERS.StepLR, step_size=x)}, "scheduler.step_size was 1"),
+        (lambda x: network(torch.nn.Dropout(x / 10), loss=torch.nn.MSELoss()), "model.1.p was 0.1"),
+        (lambda x: network(torch.nn.Tanh(), loss=torch.nn.HuberLoss(delta=x)), "loss.delta was the default"),
+    ],
+)
+def test_arguments_that_a_part_hides_are_compared_too(make, message, tmp_path):
+    on_rows(tmp_path, **make(1))
+    on_rows(tmp_path, **make(1), steps=5)
+    with pytest.raises(ResumeError, match=message):
+        on_rows(tmp_path, **make(2), steps=6)
+
+
+def test_an_optimizer_that_has_switched_its_method_is_not_reset(tmp_path):
+    class Phases(Clipped):
+        def __init__(self, params):
+            super().__init__(params)
+            self.act = self.first
+
+        def first(self):
+            self.act = super().step
+
+        def step(self):
+            self.act()
+
+    on_rows(tmp_path, optimizer=Phases)
+    with pytest.raises(ResumeError, match="during training"):
+        on_rows(tmp_path, optimizer=Phases, steps=8)
+
+
+def test_results_outlive_an_odd_callback_and_a_lost_checkpoint(tmp_path):
+    class Best(lightning.Callback):
+        def state_dict(self):
+            return {"best": np.float64(1)}
+
+    assert "is not saved" in on_rows(tmp_path, callbacks=[Best()]).summary["notes"][-1]
+    on_rows(tmp_path, steps=5)
+    (tmp_path / "checkpoint.ckpt").write_text("damaged")
+    assert fedsgd.load(tmp_path).model.weight.any()
+    for path in tmp_path.glob("*.ckpt"):
+        path.unlink()
+    with pytest.raises(ResumeError, match="no checkpoint"):
+        on_rows(tmp_path, steps=6)
+
+
+def test_a_study_that_breaks_off_says_which_cells_are_behind(tmp_path, monkeypatch):
+    def study(steps, rates=(0.1, 0.01)):
+        settings = {"steps": steps, "engine": "eager", "out": tmp_path, "resume": True, "verbose": False}
+        fedsgd.sweep(LinearRegression(), SyntheticLinear(2), sweep={"optimizer.lr": rates}, **settings)
+
+    study(3)
+    before = (tmp_path / "summary.json").read_text()
+    for arguments, message in (((2,), "taken 3 steps"), ((3, (0.1, 0.02)), "sweep has changed")):
+        with pytest.raises(ResumeError, match=message):
+            study(*arguments)
+    assert (tmp_path / "summary.json").read_text() == before
+    advance = simulation.Simulation.advance
+    monkeypatch.setattr(
+        simulation.Simulation, "advance", lambda self: advance(self) if self.rule.lr == 0.1 else 1 / 0
+    )
+    with pytest.raises(ZeroDivisionError):
+        study(6)
+    assert [cell.status for cell in fedsgd.load(tmp_path).cells] == ["finished", "interrupted"]

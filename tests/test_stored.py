@@ -152,3 +152,43 @@ def test_plot_compares_runs_and_studies(tmp_path, monkeypatch):
     assert all(f"<!-- {label}" in drawing for label in ("$x_$", "study: optimizer.lr=0.1"))
     with pytest.raises(SystemExit, match="There is no run in"):
         main(["plot", "missing"])
+
+
+def test_new_rows_are_never_shifted_or_silently_unknown(patients, capsys):
+    result = train(
+        fedsgd.models.LogisticRegression(), fedsgd.datamodules.Table("old.csv"), engine="eager", steps=2
+    )
+    Path("gap.csv").write_text("age,ward\n1,a\n,\n2,b\n")
+    with pytest.raises(fedsgd.SettingError, match=r"line 3 of .* has no value"):
+        result.predict("gap.csv")
+    assert len(result.predict(pd.DataFrame({"age": [1, 2], "ward": ["a", "c"]}))) == 2
+    assert "ward=c" in capsys.readouterr().err
+
+
+def test_a_class_is_not_given_default_arguments_in_place_of_lost_ones(tmp_path):
+    class Scaled(Own):
+        def __init__(self, features, gain=1.0):
+            super().__init__(features)
+
+    train(Scaled(3, gain=2.0), steps=2, engine="eager", out=tmp_path)
+    with pytest.raises(fedsgd.SettingError, match=r"could not record model\.gain"):
+        fedsgd.load(tmp_path, Scaled)
+    assert fedsgd.load(tmp_path, Scaled(3, gain=2.0)).model
+
+
+def test_yaml_keeps_words_and_names_as_they_are_written(patients):
+    patients.assign(outcome=np.where(patients["age"] > 50, "yes", "no")).to_csv("old.csv", index=False)
+    lines = (
+        "model: LogisticRegression|model.bias: no|data: Table|data.path: old.csv|data.positive: no"
+    )
+    Path("a.yaml").write_text(f"{lines}|seed: 010|out: 1.10|steps: 2|engine: eager".replace("|", "\n"))
+    main(["train", "--config", "a.yaml"])
+    result = fedsgd.load("1.10")
+    assert (result.summary["labels"], result.model.intercept) == (["yes", "no"], None)
+    assert "seed: 10\n" in Path("1.10/config.yaml").read_text()
+
+
+def test_a_sweep_over_the_servers_optimizer(tmp_path):
+    flags = "--sweep cooperation.server_optimizer=Adam,null --cooperation.server_optimizer.lr 0.1 --steps 2 --runs 1"
+    main(["train", *flags.split(), "--engine", "eager", "--out", str(tmp_path)])
+    assert fedsgd.load(tmp_path).final["risk"].nunique() == 2

@@ -279,7 +279,7 @@ class Idle(Federated):
             10 * (5 + 2 * 9 + 6) / 4,
             10 * 4,
         ),
-        ({"cooperation": DIGing(nx.path_graph(3))}, 10 * 3, 10 * 4 * 2 * 4),
+        ({"cooperation": DIGing(nx.path_graph(3))}, 11 * 3, 10 * 4 * 2 * 4),
         ({"cooperation": Idle()}, 10 * 3, np.nan),
     ],
 )

@@ -10,7 +10,7 @@ from scipy.sparse.linalg import ArpackNoConvergence, eigs, eigsh, splu
 from fedsgd.chains.finite import Chain, as_chain
 from fedsgd.errors import SettingError
 
-_DENSE_UP_TO = 500
+DENSE_UP_TO = 500
 DENSE_LIMIT = 2000  # For a chain that is not reversible, where sparse methods are unreliable.
 
 
@@ -21,7 +21,7 @@ def _start(size: int, columns: int | None = None) -> np.ndarray:
 def second_singular_value(matrix: sparse.csr_array, largest: float | None = None) -> float:
     """Of a matrix whose rows sum to 1, or of one whose `largest` singular value is known."""
     size = matrix.shape[0]
-    if size <= _DENSE_UP_TO:
+    if size <= DENSE_UP_TO:
         return float(np.linalg.svd(matrix.toarray(), compute_uv=False)[1]) if size > 1 else 0.0
     # The matrix [[0, P], [Pᵀ, 0]] has the singular values as eigenvalues, and stays as sparse as P.
     doubled = sparse.block_array([[None, matrix], [matrix.T, None]], format="csc")

@@ -1,5 +1,6 @@
 """Gathers settings from flags and YAML files into one flat dict, such as {"model.l2": "0.01"}."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import yaml
 
 from fedsgd import files
 from fedsgd.errors import SettingError
-from fedsgd.parts import HOMES, NESTED, UNRECORDED
+from fedsgd.parts import HOMES, UNRECORDED
 
 Settings = dict[str, Any]
 
@@ -39,6 +40,14 @@ class _Loader(yaml.SafeLoader):
             raise yaml.YAMLError(f"the key {repeated[0]} appears twice")
         for key, _ in node.value:  # A name such as `no` or `0.10` stays as it was written.
             key.tag = key.tag if key.value == "<<" else "tag:yaml.org,2002:str"
+        for key, value in node.value:
+            is_path = key.value in ("out", "resume") and value.tag.endswith((":int", ":float"))
+            # YAML 1.1 reads the label `no` as false, and 010 as eight.
+            is_word = value.tag.endswith(":bool") and value.value.lower() not in ("true", "false")
+            if is_word or is_path:
+                value.tag = "tag:yaml.org,2002:str"
+            elif value.tag.endswith(":int") and value.value.isdecimal():
+                value.value = str(int(value.value))
         return super().construct_mapping(node, deep)
 
 
@@ -168,9 +177,12 @@ def _stored(run: str, flags: Settings) -> Settings:
     stored = _read(str(config))
     groups = [group for axis in stored["sweep"].values() if isinstance(axis, dict) for group in axis.values()]
     for key, names in (item for layer in (stored, stored["sweep"], *groups) for item in layer.items()):
-        is_part = key in HOMES or key.rpartition(".")[2] in NESTED
-        for name in (names if isinstance(names, list) else [names]) if is_part else ():
-            if isinstance(name, str) and "." in name and flags.get(key) != name:
+        for name in names if isinstance(names, list) else [names]:
+            # A dotted name may stand for a class or a function, except in the data and the figure.
+            is_name = re.fullmatch(r"[^\W\d]\w*(\.\w+)+", str(name).strip()) and not key.startswith(
+                ("data.", "plot.")
+            )
+            if (is_name or "class_path" in str(name)) and flags.get(key) != name:
                 raise SettingError(
                     f"The run uses {name}, which is imported only if you name it. "
                     f"Use --config {config} --out {run} --resume"

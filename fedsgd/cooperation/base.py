@@ -216,12 +216,12 @@ class Centralized(Cooperation):
 
     def messages_sent(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
         """Gradients, or the raw data: all rows once, or each sample of an endless stream."""
-        if self.link.effects:
+        if self.link.is_given:
             return steps * self.agents
         samples = self.samples_used(steps, usage) if usage.rows is None else (steps > 0) * usage.rows.sum()
         return samples * float(self.agents > 1)  # A lone agent is the learner.
 
     def scalars_sent(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
         return self.messages_sent(steps, usage) * (
-            usage.weights if self.link.effects else usage.sample_scalars
+            usage.weights if self.link.is_given else usage.sample_scalars
         )

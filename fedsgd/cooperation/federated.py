@@ -103,6 +103,7 @@ class Federated(Cooperation):
         self.amplification = max(1.0, self.server_gain() * self.cohorts.heaviest_cohort())
         self.amplification *= 1 + self.staleness
         self._history = Table("earlier models", self.staleness + 1)
+        self._missed = Table("missed batches", self.slots)
 
     def plan_work(self, usage: Callable[[], Usage]) -> None:
         steps = self._for_each_agent("local_steps").expand(self.agents)
@@ -144,6 +145,8 @@ class Federated(Cooperation):
 
     def start(self, w: Tensor) -> Any:
         self.cohorts.start()
+        if self.link.fusion:
+            self._missed.write(0, 0)
 
     def direction(self, x: Tensor, w: Tensor, agent: Tensor) -> Gradient:
         """What the agent hands its optimizer at x, in a round that it began at w."""
@@ -153,7 +156,10 @@ class Federated(Cooperation):
         """One agent's round. It gives the change Δ_k."""
 
         def update(_: Tensor, x: Tensor) -> Tensor:
-            return self.learner.apply(x, self.direction(x, w, agent), slot)
+            gradient = self.direction(x, w, agent)
+            if self.link.fusion:
+                self._missed.write(slot, self._missed.read(slot) + ~torch.as_tensor(gradient.arrived))
+            return self.learner.apply(x, gradient, slot)
 
         return loop(self.effort(agent), update, w) - w
 
@@ -179,27 +185,35 @@ class Federated(Cooperation):
         if self.staleness:
             self._history.write(step % kept, w)
 
+        slots = cohort.agents if self.keep_state else torch.arange(self.cohort_size)
+
         def member(place: Tensor) -> Any:
-            agent = cohort.agents[place]
+            agent, slot = cohort.agents[place], slots[place] if self.keep_state else place
             if not self.keep_state:
-                self.learner.reset(place)
+                self.learner.reset(slot)
+            if self.link.fusion:
+                self._missed.write(slot, 0)
             start = self._history.read((step - self._delay(agent)) % kept) if self.staleness else w
-            return self.work(start, state, agent, agent if self.keep_state else place)
+            return self.work(start, state, agent, slot)
 
         def if_present(place: Tensor) -> Any:
             return when(cohort.weights[place] > 0, lambda _: member(place), self.idle(w))
 
-        return cohort, each(self.cohort_size, member if self._is_full() else if_present)
+        results = each(self.cohort_size, member if self._is_full() else if_present)
+        if self.link.fusion:  # To such a rule, an agent without any sample would be a vote for no change.
+            has_learned = each(slots, self._missed.read) < self.efforts[cohort.agents]
+            cohort = cohort._replace(weights=cohort.weights * has_learned)
+        return cohort, results
 
     def _is_full(self) -> bool:
         return self.cohorts.is_full and self.link.delivery == 1
 
     def move(self, w: Tensor, cohort: Cohort, changes: Tensor) -> Tensor:
         self.learner.inspect(changes, cohort.agents)
+        discounts = None
         if self.staleness_discount:
-            ages = 1 + each(cohort.agents, self._delay).to(w.dtype)
-            changes = changes * (ages**-self.staleness_discount)[:, None]
-        change = self.link.collect(changes, cohort, self.fuse)
+            discounts = (1 + each(cohort.agents, self._delay).to(w.dtype)) ** -self.staleness_discount
+        change = self.link.collect(changes, cohort, self.fuse, discounts)
 
         def advance(w: Tensor) -> Tensor:
             if self.server_rule() is None:
@@ -209,7 +223,7 @@ class Federated(Cooperation):
             # The a_k of one cohort may sum to more than 1, and so lead out of a convex set.
             return self.learner.project(w)
 
-        return when(self._is_full() or change.arrived, advance, w)
+        return when((self._is_full() and not self.link.fusion) or change.arrived, advance, w)
 
     def step(self, w: Tensor, state: Any) -> tuple[Tensor, Any]:
         return self.move(w, *self.gather(w, state)), state

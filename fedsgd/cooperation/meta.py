@@ -11,6 +11,7 @@ from fedsgd import checks
 from fedsgd.cooperation.base import Cooperation, Usage
 from fedsgd.cooperation.federated import Federated
 from fedsgd.cooperation.penalty import Diffusion
+from fedsgd.errors import SettingError
 from fedsgd.samplers import Gradient
 from fedsgd.theory.problem import Problem
 
@@ -19,19 +20,26 @@ class MetaLearning(Cooperation):
     """Aims at Σ p_k·F_k, where F_k(w) = J_k(w − inner_lr·∇J_k(w)). It goes before another cooperation.
 
     Args:
-        inner_lr: The step by which an agent adapts the model to its own data.
+        inner_lr: The step by which an agent adapts the model to its own data. By default a safe one.
         first_order: Leave out the Hessian, which saves a third of the batches but has another limit.
     """
 
     is_personal = True
+    #: `inner_lr`, or the default that training has chosen.
+    inner_step: float
 
-    def __init__(self, inner_lr: float = 0.1, first_order: bool = False, **kwargs: Any) -> None:
+    def __init__(self, inner_lr: float | None = None, first_order: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.inner_lr = checks.non_negative("cooperation.inner_lr", inner_lr)
+        self.inner_lr = None if inner_lr is None else checks.non_negative("cooperation.inner_lr", inner_lr)
         self.first_order = checks.switch("cooperation.first_order", first_order)
 
     def examine(self, problem: Problem) -> None:
         super().examine(problem)
+        if problem.habits.changes_buffers:
+            raise SettingError(
+                f"{type(self).__name__} cannot adapt buffers, such as BatchNorm's statistics, to each "
+                "agent. Use LayerNorm or GroupNorm."
+            )
         problem.notes.append(
             f"{type(self).__name__} aims at the local_risk, that of each agent after its own step. "
             "The risk and the msd are those of the model before it, and need not reach their least."
@@ -40,15 +48,18 @@ class MetaLearning(Cooperation):
     def meta_gradient(self, w: Tensor, agent: Tensor) -> Gradient:
         """(I − inner_lr·∇²J_k(w))·∇J_k(w − inner_lr·∇J_k(w)), with each factor on a batch of its own."""
         learner = self.learner
-        outer = learner.gradient(w - self.inner_lr * learner.gradient(w, agent).value, agent)
+        outer = learner.gradient(w - self.inner_step * learner.gradient(w, agent).value, agent)
         if self.first_order:
             return outer
         return outer._replace(
-            value=outer.value - self.inner_lr * learner.curvature(w, agent, outer.value).value
+            value=outer.value - self.inner_step * learner.curvature(w, agent, outer.value).value
         )
 
     def adapted(self, w: Tensor, risk: Callable[[Tensor], Tensor]) -> Tensor:
-        return w - self.inner_lr * torch.func.grad(risk)(w)
+        return w - self.inner_step * torch.func.grad(risk)(w)
+
+    def summary(self) -> dict[str, Any]:
+        return super().summary() | {"inner_lr": self.inner_step}
 
     def samples_used(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
         return (2 if self.first_order else 3) * super().samples_used(steps, usage)

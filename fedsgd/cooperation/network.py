@@ -95,6 +95,10 @@ class NetworkMethod(OnGraph):
             link.refuse({*EFFECTS}, f"with {name}, whose agents must receive exactly what is sent")
         if needs == "symmetric":
             link.refuse({"compression"}, f"with {name}, which it makes diverge. AugDGM takes it")
+        if self.combination.period > 1:
+            link.refuse(
+                {"compression"}, "on a graph that varies in time, where neighbours would miss messages"
+            )
         if needs != "stochastic":
             link.refuse({"fusion"}, f"with {name}, which keeps a sum over the agents. Diffusion takes it")
         if needs != "stochastic" and not self.combination.is_symmetric:

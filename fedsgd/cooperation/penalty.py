@@ -77,3 +77,6 @@ class PushSum(NetworkMethod):
 
     def scalars_sent(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
         return super().scalars_sent(steps, replace(usage, weights=usage.weights + 1))
+
+    def messages_sent(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
+        return self.messages(steps) * self.vectors_sent

@@ -3,8 +3,10 @@
 z starts as the gradient, and keeps Σz = Σ∇. With exact gradients they reach the optimum at a constant lr.
 """
 
+import numpy as np
 from torch import Tensor
 
+from fedsgd.cooperation.base import Usage
 from fedsgd.cooperation.network import NetworkMethod
 
 #: z, and the gradient that was last added to it. Drawing that one afresh would make z drift.
@@ -18,6 +20,9 @@ class _Tracking(NetworkMethod):
     def start(self, w: Tensor) -> Tracked:
         gradient = self.gradient(w)
         return gradient, gradient
+
+    def samples_used(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
+        return super().samples_used(steps + (steps > 0), usage)  # z starts from a batch of its own.
 
     def symmetric_limit(self, least: float) -> float:
         """The stability limit for a fixed, symmetric W with this least eigenvalue."""

@@ -10,6 +10,7 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 
 from fedsgd import checks
 from fedsgd.chains import Chain, read_transition, second_singular_value
+from fedsgd.chains.spectrum import DENSE_UP_TO
 from fedsgd.engines.watch import Unwatched
 from fedsgd.errors import SettingError
 from fedsgd.graphs.families import Phases
@@ -24,7 +25,6 @@ from fedsgd.graphs.topology import Graphs, Topology, is_directed, links_of, unio
 
 RULES = {"metropolis": metropolis_weights, "uniform": uniform_weights, "laplacian": laplacian_weights}
 
-_DENSE_UP_TO = 500
 _ROUNDING, _TYPED = 1e-12, 2e-5  # How far a computed and a typed matrix may be from symmetric.
 _POWER_STEPS = 1000
 
@@ -120,7 +120,7 @@ class Combination(Unwatched):
                 rows = matrix @ rows
             return rows
 
-        if self.agents <= _DENSE_UP_TO:
+        if self.agents <= DENSE_UP_TO:
             squares = np.linalg.eigvalsh(there_and_back(np.eye(self.agents)))[-2:]
         else:
             operator = LinearOperator(self.matrices[0].shape, there_and_back, dtype=np.float64)

@@ -4,9 +4,8 @@ import numpy as np
 from scipy import sparse
 
 from fedsgd import checks
+from fedsgd.chains.spectrum import DENSE_UP_TO
 from fedsgd.graphs.topology import Graph, Topology
-
-_DENSE_UP_TO = 500
 
 
 def _with_remainder(links: sparse.csr_array, weights: np.ndarray) -> sparse.csr_array:
@@ -73,6 +72,6 @@ def symmetric_part(matrix: sparse.csr_array) -> sparse.csr_array:
 
 def least_eigenvalue_bound(matrix: sparse.csr_array) -> float:
     """For a symmetric matrix: its least eigenvalue if it is small, and else Gershgorin's bound below it."""
-    if matrix.shape[0] <= _DENSE_UP_TO:
+    if matrix.shape[0] <= DENSE_UP_TO:
         return float(np.linalg.eigvalsh(matrix.toarray())[0])
     return float(2 * matrix.diagonal().min() - 1)

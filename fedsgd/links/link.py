@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from fedsgd.engines import Draw, draw, each, when
-from fedsgd.engines.primitives import Column, machine
+from fedsgd.engines.primitives import Column, Memory, machine
 from fedsgd.engines.watch import Unwatched
 from fedsgd.errors import SettingError
-from fedsgd.links.accounting import worst_epsilon
 from fedsgd.links.attacks import Attack
 from fedsgd.links.channel import Channel
 from fedsgd.links.compression import Compression
@@ -22,6 +21,8 @@ from fedsgd.samplers import Gradient
 
 #: What a link can do to messages. Privacy for each sample acts before them, and suits any cooperation.
 EFFECTS = frozenset({"attack", "compression", "channel.drop", "channel.noise", "privacy", "fusion"})
+
+_RELEASES = Column("private releases", 1, (), torch.int64)
 
 
 class Cohort(NamedTuple):
@@ -60,6 +61,8 @@ class Link:
         present = {"attack": self.attackers.any(), "channel.drop": self.channel.drop, "fusion": fusion}
         present |= {"compression": compression, "channel.noise": self.channel.noise, "privacy": self.privacy}
         self.effects = frozenset(name for name, part in present.items() if part)
+        #: Whether any part was given, even one that does nothing.
+        self.is_given = any((attack, compression, channel, privacy, fusion))
         self.delivery = 1 - self.channel.drop
         self.quality = compression.quality(size) if compression else 1.0
         if not 0 < self.quality <= 1:
@@ -169,12 +172,8 @@ class Link:
             return cohort
         return Cohort(cohort.agents, cohort.weights * each(cohort.agents, self.arrives) / self.delivery)
 
-    def collect(self, messages: Tensor, cohort: Cohort, fuse: Callable[[Tensor, Tensor], Tensor]) -> Gradient:
-        """What a server makes of the messages of a `delivered` cohort, and whether it has anything."""
+    def _received(self, messages: Tensor, cohort: Cohort, vector: int) -> Tensor:
         present = cohort.weights > 0
-        if not self.effects:
-            return Gradient(fuse(messages, cohort.weights), present.any())
-        vector = self.next_vector()
         messages = self.forged(messages, cohort.agents, present, vector)
 
         def receive(place: Tensor, _: Tensor) -> Tensor:
@@ -185,15 +184,30 @@ class Link:
             return self.privacy.clipped(x) if self.privacy else x
 
         nothing = torch.zeros_like(messages[0])
-        received = each(
-            len(messages), lambda place: when(present[place], lambda x: receive(place, x), nothing)
-        )
-        fused = (self.fusion.fuse if self.fusion else fuse)(received, cohort.weights)
+        return each(len(messages), lambda place: when(present[place], lambda x: receive(place, x), nothing))
+
+    def collect(
+        self,
+        messages: Tensor,
+        cohort: Cohort,
+        fuse: Callable[[Tensor, Tensor], Tensor],
+        discounts: Tensor | None = None,
+    ) -> Gradient:
+        """What a server makes of the messages of a `delivered` cohort, and whether it has anything.
+
+        It multiplies what it receives by `discounts`, which are at most 1.
+        """
+        if self.effects:
+            messages = self._received(messages, cohort, vector := self.next_vector())
+        messages = messages if discounts is None else discounts[:, None] * messages
+        fused = (self.fusion.fuse if self.fusion else fuse)(messages, cohort.weights)
+        if self.privacy:
+            machine().write(_RELEASES, 0, machine().read(_RELEASES, 0) + 1)
         if self.privacy and self.privacy.noise:  # Also in an empty round, which would otherwise show.
             return Gradient(
                 fused + self._heaviest * self.privacy.noise_like(fused, self.draw("privacy", vector))
             )
-        return Gradient(fused, present.any())
+        return Gradient(fused, (cohort.weights > 0).any())
 
     def exchange(self, rows: Tensor, combine: Callable[[Tensor, Tensor, Tensor, int], Tensor]) -> Tensor:
         """All agents' `combine(what each has sent, the agent's own row, the agent, the vector's number)`."""
@@ -207,12 +221,9 @@ class Link:
         pace = self.compression.consensus_step or self.quality / (2 - self.quality)
         return rows + pace * (each(agents, lambda k: combine(copies, own[k], k, vector)) - own)
 
-    def spent(self, steps: int) -> tuple[float, float, int]:
-        """The ε of `PerAgent` after these steps, with its rate and its number of releases."""
-        assert self.privacy
-        return worst_epsilon(
-            self.privacy.noise, self.privacy.delta, [(self._rate, steps * self._progress.sent)]
-        )
+    def exposures(self, memory: Memory) -> list[tuple[float, int]]:
+        """Under `PerAgent`, the highest sampling rate and the releases so far."""
+        return [(self._rate, int(memory[_RELEASES].max()))]
 
     def traffic(self, precision: int) -> dict[str, Any]:
         """The scalars and the bits that stand for one number of a message."""

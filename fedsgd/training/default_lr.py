@@ -1,8 +1,9 @@
 """The step size of a fedsgd optimizer that was given none."""
 
+import copy
 import math
 
-from fedsgd.cooperation import Centralized
+from fedsgd.cooperation import Alone, Centralized
 from fedsgd.errors import SettingError
 from fedsgd.objective import Risk
 from fedsgd.optim import Constraint, MirrorDescent, Optimizer, ProjectedSubgradient
@@ -84,3 +85,11 @@ def default_lr(example: Optimizer, recipe: Recipe, problem: Problem) -> tuple[fl
     if lr > (largest := recipe.cooperation.largest_lr / recipe.sampler.amplification):
         return float(f"{largest:.3g}"), "the cooperation's stability limit"
     return float(f"{lr:.3g}"), "the problem's curvature and gradients"
+
+
+def default_inner_lr(recipe: Recipe, problem: Problem) -> float:
+    """A step that one agent can take on one batch. It defines the aim, so the cooperation has no say."""
+    alone = copy.copy(recipe)
+    alone.cooperation = Alone()
+    alone.cooperation.prepare(problem.weights)
+    return float(f"{_safe_lr(alone, problem, None, decays=True):.3g}")

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,6 @@ import yaml
 
 from fedsgd import checks, files
 from fedsgd.errors import SettingError, StorageError
-from fedsgd.training.identity import require_same
 from fedsgd.training.storage import read_tensors, replace_file, require_known, write_table
 
 if TYPE_CHECKING:
@@ -91,6 +90,9 @@ class RunFolder:
         self.lock()
         if not self.is_resumed and self._taken():
             raise SettingError(f"out: another run has just taken {self.path}")
+        self.write_config(settings)
+
+    def write_config(self, settings: dict[str, Any]) -> None:
         text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
         replace_file(self._config, lambda file: file.write(text.encode()))
 
@@ -110,13 +112,15 @@ class RunFolder:
             raise StorageError(f"{self._config} is damaged: it holds no settings")
         return settings
 
-    def require_config(self, settings: dict[str, Any], keys: Iterable[str]) -> None:
-        """Refuse to resume if any of these settings differs from the stored one."""
-        stored, settings = self.config(), yaml.safe_load(yaml.safe_dump(settings))
-        fixed = [
-            key for key in keys if key not in ("steps", "engine", "device") and not key.startswith("plot.")
-        ]
-        require_same(*({key: one[key] for key in fixed if key in one} for one in (stored, settings)))
+    def summary(self) -> dict[str, Any] | None:
+        if not (path := self.path / "summary.json").is_file():
+            return None
+        try:
+            summary = json.loads(files.read_text("run", path))
+            require_known(summary["format"], path)
+        except (json.JSONDecodeError, KeyError, TypeError) as error:
+            raise StorageError(f"{path} is damaged: {error}") from error
+        return dict(summary)
 
     def checkpoint(self) -> dict[str, Any] | None:
         """The latest one, if there is any."""
@@ -157,17 +161,17 @@ class RunFolder:
         replace_file(self.path / "model.pt", lambda file: torch.save(weights, file))
         if len(result.agents) > 1:
             write_table(self.path / "agents.csv", result.agents)
-        self._write_summary(result.summary)
+        self.write_summary(result.summary)
 
     def write_study(self, curves: pd.DataFrame, summary: dict[str, Any]) -> None:
         write_table(self.path / "curves.csv", curves)
-        self._write_summary(summary)
+        self.write_summary(summary)
 
     def write_figure(self, save: Callable[[Path], object], ending: str) -> None:
         for suffix in {"png", ending}:
             save(self.path / f"curves.{suffix}")
 
-    def _write_summary(self, summary: dict[str, Any]) -> None:
+    def write_summary(self, summary: dict[str, Any]) -> None:
         text = json.dumps(_finite(summary), indent=2) + "\n"
         replace_file(self.path / "summary.json", lambda file: file.write(text.encode()))
 

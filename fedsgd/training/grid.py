@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from fedsgd.errors import SettingError
-from fedsgd.parts import HOMES, parameters
+from fedsgd.parts import HOMES, NESTED, parameters
 from fedsgd.training.costs import COSTS
 
 Settings = dict[str, Any]
@@ -79,16 +79,15 @@ def expand(
         for cell in product(*axes.values())
     ]
 
-    def takes(settings: Settings, key: str) -> bool:
-        kind, name, *_ = key.split(".")
-        cls = class_of(kind, settings.get(kind))
-        return cls is not None and name in parameters(cls)
+    def takes(settings: Settings, owner: str, key: str) -> bool:
+        cls = class_of(owner, settings.get(owner))
+        return cls is not None and key.removeprefix(f"{owner}.").partition(".")[0] in parameters(cls)
 
-    swept_parts = set().union(*changed) & HOMES.keys()
-    for key in [key for key in {*base, *axes} if "." in key and key.partition(".")[0] in swept_parts]:
-        takers = [takes(point.settings, key) for point in points]
+    swept_parts = [key for key in set().union(*changed) if key in HOMES or key.rpartition(".")[2] in NESTED]
+    for owner, key in [(x, key) for x in swept_parts for key in {*base, *axes} if key.startswith(f"{x}.")]:
+        takers = [takes(point.settings, owner, key) for point in points]
         # One that no class takes stays, so that it is reported as a mistake.
-        if any(takers) or (key not in axes and takes(base, key)):
+        if any(takers) or (key not in axes and takes(base, owner, key)):
             for point in (point for point, is_taken in zip(points, takers, strict=True) if not is_taken):
                 point.settings.pop(key, None)
                 point.labels.pop(key, None)

@@ -8,13 +8,14 @@ from typing import Any
 import networkx as nx
 import numpy as np
 import torch
+import yaml
 from scipy import sparse
 from torch import Tensor
 
 from fedsgd.data import Rows
 from fedsgd.engines import Draw
 from fedsgd.errors import ResumeError
-from fedsgd.parts import LINKS, UNRECORDED, parameters
+from fedsgd.parts import HOMES, LINKS, UNRECORDED, parameters
 from fedsgd.samplers import Sampler
 from fedsgd.theory.problem import Problem
 from fedsgd.training.describe import arguments_of, plain
@@ -61,6 +62,16 @@ def _settings(key: str, part: Any, skipped: Iterable[str] = ()) -> Identity:
     return found
 
 
+def _callable(key: str, given: Any) -> Identity:
+    """A module with its layers, or a function or a class with any arguments that it has been given."""
+    if isinstance(given, torch.nn.Module):
+        layers = (_settings(f"{key}.{name}".rstrip("."), layer) for name, layer in given.named_modules())
+        return {name: value for settings in layers for name, value in settings.items()}
+    called = getattr(given, "func", given)
+    arguments = {f"{key}.{name}": _value(value) for name, value in getattr(given, "keywords", {}).items()}
+    return {key: getattr(called, "__name__", type(called).__name__), **arguments}
+
+
 def _sketch(tensors: Iterable[Tensor]) -> Tensor:
     """For each tensor a scale and a random sum, which unlike a hash bear another machine's rounding."""
     sketches = []
@@ -90,7 +101,7 @@ def identity_of(simulation: Simulation, data: Any) -> Identity:
     sources = [
         name for name in parameters(type(data)) if name.endswith(("path", "features", "targets", "ids"))
     ]
-    found = _settings("data", data, sources) | _settings("model", problem.model.module)
+    found = _settings("data", data, sources) | _callable("model", problem.model.module)
     for kind in ("sampler", "cooperation", *LINKS):
         found |= _settings(kind, part) if (part := getattr(recipe, kind)) else {}
     found["optimizer"], known = type(optimizer).__name__, parameters(type(optimizer))
@@ -99,9 +110,9 @@ def identity_of(simulation: Simulation, data: Any) -> Identity:
         if values != [_value(known[name].default)]:
             found[f"optimizer.{name}"] = values[0] if len(values) == 1 else values
     if recipe.scheduler:
-        found["scheduler"] = _value(recipe.scheduler)
+        found |= _callable("scheduler", recipe.scheduler)
     if recipe.loss:
-        found["loss"] = getattr(recipe.loss, "__name__", type(recipe.loss).__name__)
+        found |= _callable("loss", recipe.loss)
     found |= {name: getattr(recipe, name) for name in ("runs", "seed", "points")}
     found |= {"dtype": str(problem.dtype), "metrics": list(simulation.curves.metrics)}
     return found | {
@@ -130,3 +141,19 @@ def require_same(old: Identity, new: Identity) -> None:
             )
     if differences:
         raise ResumeError(f"{'; '.join(differences[:5])}. Only steps may change.")
+
+
+def require_same_config(
+    old: dict[str, Any], new: dict[str, Any], identity: Identity, stored: Identity | None
+) -> None:
+    """A config also has the arguments that a part does not keep under their own names."""
+    new = yaml.safe_load(yaml.safe_dump(new))
+    if (
+        stored
+    ):  # The identities have the run's own settings, built-in classes under any name, and files' contents.
+        keys = [key for key in new if key in old and "." in key + str(old[key]) * (key in HOMES)]
+        keys = [key for key in keys if not key.endswith("path") and _DIGEST not in str(stored.get(key))]
+    else:  # A release that is newer than the folder has more settings, which matter only if they are used.
+        keys = [key for key in {**old, **new} if key in old or key in identity]
+    fixed = [key for key in keys if key not in ("steps", "engine", "device") and not key.startswith("plot.")]
+    require_same(*({key: config[key] for key in fixed if key in config} for config in (old, new)))

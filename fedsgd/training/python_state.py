@@ -2,7 +2,8 @@
 
 import inspect
 import random
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fedsgd.engines.objects import differences, is_value
+from fedsgd.engines.recorder import storage_id
 from fedsgd.engines.refusal import Untraceable
 from fedsgd.engines.watch import Watch
 from fedsgd.errors import ResumeError
@@ -30,11 +32,17 @@ def _generator(item: Any) -> tuple[Any, Any]:
     return item, next((pair for kind, pair in _GENERATORS.items() if isinstance(item, kind)), None)
 
 
+def _name(item: Any) -> str:
+    """Enough to tell a constant, a function or a class from another that could stand in its place."""
+    return repr(item) if is_value(item) else getattr(item, "__qualname__", type(item).__name__)
+
+
 class Encoder:
     """Describes an object and all that it holds. What is `shared` is left for the next process to make."""
 
     def __init__(self, shared: Any = ()) -> None:
         self._shared, self._numbers, self._held = shared, dict[int, int](), list[Any]()
+        self._storages: set[int] = set()
 
     def __call__(self, item: Any) -> Any:
         if type(item) in _PLAIN:
@@ -44,7 +52,7 @@ class Encoder:
         if isinstance(item, np.generic):
             return "number", str(item.dtype), item.item()
         if is_value(item) or item in self._shared or inspect.isroutine(item) or inspect.isclass(item):
-            return ("kept",)
+            return "kept", _name(item)
         if id(item) in self._numbers:
             return "same", self._numbers[id(item)]
         self._numbers[id(item)] = len(self._held)
@@ -53,19 +61,22 @@ class Encoder:
 
     def _contents(self, item: Any) -> tuple[Any, ...]:
         if isinstance(item, Tensor):
+            if storage_id(item) in self._storages:
+                raise Untraceable("it keeps two tensors that share memory")
+            self._storages.add(storage_id(item))
             return "tensor", item.detach(), item.requires_grad
         if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
             return "array", torch.from_numpy(item.copy())
         if type(item) in (list, set, deque):
             return type(item).__name__, [self(entry) for entry in item], getattr(item, "maxlen", None)
-        if isinstance(item, dict):
+        if type(item) in (dict, defaultdict, OrderedDict):
             factory = getattr(getattr(item, "default_factory", None), "__name__", None)
             return "dict", [(self(key), self(value)) for key, value in item.items()], factory
         holder, access = _generator(item)
         if access:
             return "generator", Encoder()(access[0](holder))
-        if hasattr(item, "__dict__") and not hasattr(item, "__next__"):
-            return "object", type(item).__name__, {name: self(value) for name, value in vars(item).items()}
+        if hasattr(item, "__dict__") and not isinstance(item, Iterable):
+            return "object", _name(item), {name: self(value) for name, value in vars(item).items()}
         raise Untraceable(f"it keeps a {type(item).__name__}")
 
 
@@ -85,8 +96,13 @@ class Decoder:
             return np.dtype(details[0]).type(details[1])
         if kind == "tuple":
             return tuple(self._entries(details[0], fresh))
-        if kind in ("kept", "generator", "object") and fresh is None:
-            raise ResumeError("Its optimizer made an object during training that a checkpoint cannot hold.")
+        if (kind == "generator" and fresh is None) or (
+            kind in ("kept", "object") and _name(fresh) != details[0]
+        ):
+            what = "a generator" if kind == "generator" else details[0]
+            raise ResumeError(
+                f"Its optimizer came by {what} during training, which a checkpoint cannot hold."
+            )
         return fresh if kind == "kept" else self._filled(kind, details, fresh)
 
     def _entries(self, saved: list[Any], fresh: Any) -> list[Any]:
@@ -126,7 +142,11 @@ class Decoder:
             return _SEQUENCES[kind]()
         elif kind == "dict" and not isinstance(fresh, dict):
             factory = {made.__name__: made for made in (dict, list, int, float)}.get(details[1])
-            return defaultdict(factory) if factory else {}
+            if details[1] and not factory:
+                raise ResumeError(
+                    "Its optimizer made a defaultdict during training that a checkpoint cannot hold."
+                )
+            return defaultdict(factory) if factory else OrderedDict()
         return fresh
 
 

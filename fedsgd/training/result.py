@@ -58,13 +58,13 @@ def _privacy(simulation: Simulation) -> dict[str, Any]:
     privacy, sampler = simulation.recipe.privacy, simulation.setup.sampler
     if privacy is None or not simulation.step:
         return {}
+    memory = simulation.engine.memory
     if isinstance(sampler, PrivateBatches):
-        releases = simulation.learner.estimates(simulation.engine.memory).amax(0)
-        spent = worst_epsilon(
-            privacy.noise, privacy.delta, zip(sampler.rates.tolist(), releases.tolist(), strict=True)
-        )
+        releases = simulation.learner.estimates(memory).amax(0)
+        exposures = list(zip(sampler.rates.tolist(), releases.tolist(), strict=True))
     else:
-        spent = simulation.recipe.cooperation.link.spent(simulation.step)
+        exposures = simulation.recipe.cooperation.link.exposures(memory)
+    spent = worst_epsilon(privacy.noise, privacy.delta, exposures)
     unit = "sample" if isinstance(sampler, PrivateBatches) else "agent"
     return {
         "privacy": dict(
@@ -122,7 +122,9 @@ class Result:
         best = {name: value for name, value in best.items() if name != "preprocessing"}
         notes = list(simulation.notes)
         if not simulation.is_done:
-            notes.append(f"Training stopped at step {simulation.step:,} of {recipe.steps:,}.")
+            logged = curves.rows[-1]["step"] if curves.rows else simulation.step
+            earlier = f" The final values are those of step {logged:,}." * (logged < simulation.step)
+            notes.append(f"Training stopped at step {simulation.step:,} of {recipe.steps:,}.{earlier}")
         elif risen := _risen(curves.rows[0], final):
             notes.append(
                 f"The {risen} ended far above where it began, so the step size is probably too large."
@@ -220,7 +222,9 @@ class Result:
         takes `header`, `skip_lines`, `decimal` and `sheet`.
         """
         if self.model is None:
-            raise SettingError("The run's model is not built in; give --model, or load(run, model)")
+            raise SettingError(
+                "The run stored no weights, or its model is not built in: name that by --model, or to load"
+            )
         if (features_of := getattr(self._data, "features_of", None)) is None:
             raise SettingError(
                 "Only a run on Table, LibSVM or Arrays can prepare new rows; call its model yourself"

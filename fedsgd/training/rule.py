@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from fedsgd.cooperation import Alone, Centralized, Cooperation, Federated, TokenWalk
+from fedsgd.cooperation.meta import MetaLearning
 from fedsgd.errors import SettingError
 from fedsgd.optim import Averaging, GradientDescent, MirrorDescent, Optimizer, ProjectedSubgradient
 from fedsgd.theory.problem import Problem
 from fedsgd.theory.scheme import NoTheory
 from fedsgd.training import streams
-from fedsgd.training.default_lr import default_lr
+from fedsgd.training.default_lr import default_inner_lr, default_lr
 from fedsgd.training.optimizers import Factory, as_factory, example_optimizer, fill_in
 from fedsgd.training.recipe import Recipe
 
@@ -90,6 +91,10 @@ class UpdateRule:
         if isinstance(example, MirrorDescent) and example.defaults["mixing_time"] == "known":
             self.chosen["mixing_time"] = time = _mixing_time(recipe, problem)
             problem.notes.append(f"The step size takes the mixing time as {time:,.0f} steps.")
+        if isinstance(cooperation, MetaLearning):
+            given = cooperation.inner_lr
+            cooperation.inner_step = step = default_inner_lr(recipe, problem) if given is None else given
+            problem.notes += [f"No inner_lr was given, so it is {step:g}."] * (given is None)
         self.chosen_lr = self.chosen.get("lr")
         for group in example.param_groups:
             fill_in(group, self.chosen)

@@ -15,7 +15,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from fedsgd import checks
 from fedsgd.data import AgentData
-from fedsgd.errors import StorageError
+from fedsgd.errors import ResumeError, StorageError
 from fedsgd.plot_settings import PlotSettings
 from fedsgd.theory.problem import Model
 from fedsgd.training import board
@@ -23,6 +23,7 @@ from fedsgd.training.costs import COSTS, costs, require_counted
 from fedsgd.training.describe import describe, plain
 from fedsgd.training.experiment import Experiment
 from fedsgd.training.folder import RunFolder
+from fedsgd.training.identity import require_same_config
 from fedsgd.training.progress import StepProgress, quiet_lightning
 from fedsgd.training.recipe import Recipe
 from fedsgd.training.result import Result
@@ -101,9 +102,10 @@ class Training:
         config = config | ({} if (lr := simulation.rule.chosen_lr) is None else {"optimizer.lr": lr})
         config |= {f"plot.{name}": plain(value) for name, value in self._plot.items()}
         state = self._stored.get("fedsgd", {})
-        if folder.is_resumed and "identity" not in state:
-            # A release that is newer than the folder has more settings, which matter if they are used.
-            folder.require_config(config, [*folder.config(), *(config.keys() & checkpointer.identity)])
+        if folder.is_resumed:
+            if not state and folder.summary():
+                raise ResumeError(f"{folder.path} has results, but no checkpoint to go on from.")
+            require_same_config(folder.config(), config, checkpointer.identity, state.get("identity"))
         if state:
             checkpointer.restore(state)
             simulation.notes.append(f"The run was resumed at step {simulation.step:,}.")

@@ -1,5 +1,7 @@
 """Checkpoints by the clock, and a clean stop on Ctrl-C or SIGTERM."""
 
+import io
+import pickle
 import signal
 import threading
 import time
@@ -8,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
@@ -46,6 +49,17 @@ class Safeguard(Callback):
         trainer.should_stop |= self.stopped_by is not None
         if not trainer.should_stop and time.monotonic() - self._saved_at >= self._seconds:
             self.save(trainer)
+
+    def on_save_checkpoint(self, trainer: Trainer, experiment: Any, checkpoint: dict[str, Any]) -> None:
+        """One value that only unpickling can load would make all of the checkpoint unreadable."""
+        for name, state in list(checkpoint.get("callbacks", {}).items()):
+            torch.save(state, trial := io.BytesIO())
+            try:
+                torch.load(io.BytesIO(trial.getvalue()), weights_only=True)
+            except pickle.UnpicklingError:
+                del checkpoint["callbacks"][name]
+                note = f"The state of {name} is not saved, since it holds more than tensors and plain values."
+                experiment.simulation.notes += [note] * (note not in experiment.simulation.notes)
 
     def _note(self, number: int, frame: Any) -> None:
         if self.stopped_by and number == signal.SIGINT:  # Whoever asks twice does not want to wait.

@@ -5,6 +5,7 @@ from functools import cache, partial
 import torch
 
 from fedsgd.data import AgentData, Rows
+from fedsgd.errors import SettingError
 from fedsgd.links import Link, PerSample
 from fedsgd.links.privacy import PrivateBatches
 from fedsgd.parts import LINKS
@@ -59,6 +60,10 @@ class Setup:
         cooperation.attach(
             Link(cooperation.agents, problem.model.size, **{name: getattr(recipe, name) for name in LINKS})
         )
+        if recipe.privacy and not cooperation.updates:
+            raise SettingError(
+                f"{type(cooperation).__name__} takes no gradients, so privacy would protect nothing"
+            )
         problem.notes += cooperation.link.notes()
         self.rule = UpdateRule(recipe, self.problem)
         self.optimum = cache(lambda: self.problem.optimum(self.rule.constraint))

@@ -1,6 +1,6 @@
 """`fedsgd.load`: a result or a study from its folder. Nothing in the folder is run or imported."""
 
-import json
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,6 @@ import pandas as pd
 import torch
 from torch import nn
 
-from fedsgd import files
 from fedsgd.errors import SettingError, StorageError
 from fedsgd.objective import copy_of
 from fedsgd.parts import UNRECORDED, built_in_class, called_with
@@ -17,7 +16,7 @@ from fedsgd.theory.problem import Model, build_for
 from fedsgd.training.costs import COSTS
 from fedsgd.training.folder import RunFolder
 from fedsgd.training.result import Result
-from fedsgd.training.storage import read_tensors, require_known
+from fedsgd.training.storage import read_tensors
 from fedsgd.training.study import Cell, Study
 
 _COUNTS = ("step", "agent", "rows", "test_rows")
@@ -36,17 +35,6 @@ def _table(path: Path, steps: Any = ()) -> pd.DataFrame:
         raise StorageError(f"{path} is damaged: {error}") from error
 
 
-def _summary(path: Path) -> dict[str, Any] | None:
-    if not path.is_file():
-        return None
-    try:
-        summary = json.loads(files.read_text("run", path))
-        require_known(summary["format"], path)
-    except (json.JSONDecodeError, KeyError, TypeError) as error:
-        raise StorageError(f"{path} is damaged: {error}") from error
-    return dict(summary)
-
-
 def _unfinished(config: dict[str, Any], curves: pd.DataFrame, state: dict[str, Any]) -> dict[str, Any]:
     """The summary of a run that was killed, or that diverged."""
     last = curves.iloc[-1]
@@ -63,6 +51,10 @@ def _unfinished(config: dict[str, Any], curves: pd.DataFrame, state: dict[str, A
 def _made(maker: Any, config: dict[str, Any], sizes: dict[str, Any]) -> nn.Module:
     stored = {key.removeprefix("model."): x for key, x in config.items() if key.startswith("model.")}
     arguments = {name: x for name, x in stored.items() if x != UNRECORDED}
+    if lost := stored.keys() - arguments.keys() - {"features", "classes", "state"}:
+        raise SettingError(
+            f"The run could not record model.{min(lost)}, so give load a module and not a class"
+        )
     if hasattr(maker, "build"):
         return maker(**arguments)
     wanted = {name: sizes[name] for name in ("features", "classes") if arguments.get(name) is None}
@@ -92,10 +84,21 @@ def _model(
     return module.eval()
 
 
+def _checkpoint(folder: RunFolder) -> dict[str, Any]:
+    """A run that has ended needs it only for `weights` and `optimum`."""
+    try:
+        return folder.checkpoint() or {}
+    except StorageError as error:
+        if folder.summary() is None:
+            raise
+        print(f"{error} The result goes without it.", file=sys.stderr)
+        return {}
+
+
 def _result(folder: RunFolder, model: Model | None) -> Result:
-    config, path, checkpoint = folder.config(), folder.path, folder.checkpoint() or {}
+    config, path, checkpoint = folder.config(), folder.path, _checkpoint(folder)
     state = checkpoint.get("fedsgd", {})
-    curves, summary = _table(path / "curves.csv"), _summary(path / "summary.json")
+    curves, summary = _table(path / "curves.csv"), folder.summary()
     if summary is None and len(curves) < len(state.get("curves", ())):
         curves = pd.DataFrame(state["curves"])
     if not len(curves):
@@ -108,6 +111,8 @@ def _result(folder: RunFolder, model: Model | None) -> Result:
     else:
         weights = read_tensors(path / "model.pt")
         state = state if state.get("step") == summary["steps"] else {}  # Else it has been extended since.
+        if summary["steps"] < config.get("steps", 0):
+            summary["finished"] = False
     lr = config.get("optimizer.lr")
     return Result(
         curves=curves,
@@ -139,9 +144,15 @@ def _study(path: Path, summary: dict[str, Any], model: Model | None) -> Study:
         cell = Cell(
             entry["labels"], {}, status=entry["status"], error=entry.get("error", ""), folder=entry["folder"]
         )
-        if cell.folder:
-            cell.result = _result(RunFolder(path / Path(cell.folder).name, resume=True), model)
+        folder = RunFolder(path / Path(cell.folder).name, resume=True) if cell.folder else None
+        if folder and (folder.latest.exists() or (folder.path / "curves.csv").exists()):
+            cell.result = result = _result(folder, model)
             _recover_costs(cell, path)
+            if cell.status == "pending":  # The study stopped before it could note this cell's outcome.
+                is_done = result.is_finished and result.summary["steps"] == entry["steps"]
+                cell.status = (
+                    "interrupted" if not is_done else "diverged" if result.has_blown_up else "finished"
+                )
         cells.append(cell)
     return Study(cells)
 
@@ -160,6 +171,6 @@ def load(run: str | Path, model: Model | None = None) -> Result | Study:
     folder = RunFolder(path, resume=True)
     if "sweep" not in folder.config():
         return _result(folder, model)
-    if (summary := _summary(path / "summary.json")) is None:
-        raise SettingError(f"The study in {path} was cut short. Resume it, or load the folders of its cells.")
+    if (summary := folder.summary()) is None:
+        raise SettingError(f"The study in {path} stopped before its first cell")
     return _study(path, summary, model)

@@ -2,9 +2,10 @@
 
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import zip_longest
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -41,6 +42,8 @@ class Cell:
     result: Result | None = None
     error: str = ""
     folder: str | None = None
+    #: How many it is to take.
+    steps: int | None = None
 
     @property
     def name(self) -> str:
@@ -133,6 +136,7 @@ class Study:
         """The contents of the study's summary.json."""
         cells = [
             {"name": cell.name, "labels": cell.labels, "status": cell.status, "folder": cell.folder}
+            | {"steps": cell.steps}
             | ({"error": cell.error} if cell.error else {})
             | ({"summary": cell.result.summary} if cell.result and cell.status == "finished" else {})
             for cell in self.cells
@@ -178,19 +182,18 @@ def _stacked(tables: list[pd.DataFrame]) -> pd.DataFrame:
 
 
 def _run_cell(
-    cell: Cell, experiment: Experiment, out: Path | None, problems: Problems, **options: Any
+    cell: Cell, experiment: Experiment, out: Path | None, on_accepted: Callable[[], None], **options: Any
 ) -> None:
     try:
-        training = Training(
-            experiment, cell.arguments["data"], out=out, config=cell.config, problems=problems, **options
-        )
+        training = Training(experiment, cell.arguments["data"], out=out, config=cell.config, **options)
     except ResumeError as error:
         raise ResumeError(f"In {cell.name}: {error.args[0]}") from None
     except SettingError as error:
         cell.status, cell.error = "refused", str(error)
+        cell.folder = None
         return
-    cell.folder = out.name if out else None
     try:
+        on_accepted()
         cell.status, cell.result = "finished", training.run()
         if cell.result.has_blown_up:
             cell.status, cell.error = "diverged", "It counts as diverged: its error grew over a hundredfold."
@@ -211,6 +214,16 @@ def _folder_name(number: str, label: str) -> str:
     return "_".join(words)
 
 
+def _require_same_cells(folder: RunFolder, study: Study) -> None:
+    """Each cell compares its own settings and data."""
+    stored = [entry["name"] for entry in (folder.summary() or study.summary).get("cells", ())]
+    if stored != (names := [cell.name for cell in study.cells]):
+        old, new = next(pair for pair in zip_longest(stored, names) if pair[0] != pair[1])
+        raise ResumeError(
+            f"The sweep has changed: it had {old or 'no cell'} where it now has {new or 'none'}."
+        )
+
+
 def run_study(
     cells: list[Cell],
     *,
@@ -222,7 +235,7 @@ def run_study(
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
 ) -> Study:
     """Train the cells in turn. One that diverges or is refused is reported, and the others go on."""
-    study, problems = Study(cells), Problems()
+    study = Study(cells)
     figure = checks.filled(PlotSettings, dict(plot or {}), "plot.")
     checks.choice("plot.x", figure.x, study.abscissas)
     figure.chosen({name for cell in cells for name in metric_names(cell.arguments.get("metrics"))})
@@ -232,34 +245,43 @@ def run_study(
         Experiment(**{key: value for key, value in cell.arguments.items() if key != "data"}) for cell in cells
     ]
     folder, config = RunFolder.of(out, resume), config or {"sweep": UNRECORDED}
+    for number, cell in enumerate(cells, start=1):
+        name = _folder_name(f"{number:0{len(str(len(cells)))}}", study.label(cell, study.keys))
+        cell.folder, cell.steps = name if folder else None, pending[number - 1].recipe.steps
     if folder and folder.is_resumed:
-        folder.require_config(config, {**folder.config(), **config})
-    if folder:
+        _require_same_cells(folder, study)
+        folder.lock()
+    elif folder:
         folder.claim(config)
-    is_superseded = not (folder and folder.is_resumed)
+
+    @cache
+    def write_plan() -> None:
+        """Only now is a resumed study known to be the same one. If it is killed, this says what is left."""
+        if folder:
+            folder.write_config(config)
+            folder.write_summary(study.summary)
+
+    options = {"plot": own_figure, "progress": verbose, "problems": Problems()}
+    options |= {"resume": resume, "checkpoint_seconds": checkpoint_seconds}
     try:
         for number, cell in enumerate(cells, start=1):
             if verbose:
                 print(f"[{number}/{len(cells)}] {cell.name}", flush=True)
-            name = _folder_name(f"{number:0{len(str(len(cells)))}}", study.label(cell, study.keys))
             prefix = "  " if verbose else f"{cell.name}: "
-            options = {"plot": own_figure, "progress": verbose, "note_prefix": prefix}
-            options |= {"resume": resume, "checkpoint_seconds": checkpoint_seconds}
-            _run_cell(cell, pending.pop(0), folder.path / name if folder else None, problems, **options)
+            place = folder.path / str(cell.folder) if folder else None
+            _run_cell(cell, pending.pop(0), place, write_plan, note_prefix=prefix, **options)
             if cell.error:
                 print(f"{prefix}{'Refused: ' * (cell.status == 'refused')}{cell.error}", file=sys.stderr)
-        is_superseded = True
     except KeyboardInterrupt as interrupt:
         kept = f" The study so far is in {folder.path}." if folder and study.results else ""
         raise KeyboardInterrupt(f"{str(interrupt) or 'Interrupted.'}{kept}") from None
     finally:
         if folder:
             folder.unlock()
-        # A resumed study keeps its earlier files until it has come through all of its cells.
-        if folder and study.results and is_superseded:
+        if folder and study.results:
             folder.write_study(study.curves, study.summary)
             folder.write_figure(lambda path: study.plot(path, **(plot or {})), figure.format)
-        elif folder:
+        elif folder and not write_plan.cache_info().currsize:
             folder.release()
     if not study.results:
         raise SettingError(f"No cell of the sweep could be trained. {cells[0].error}")
