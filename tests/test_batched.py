@@ -232,6 +232,25 @@ def test_hessian_vector_products_of_a_convolution_agree():
     assert_same_weights(*(train(cooperation=PerFedAvg(), engine=x, **settings) for x in ("batched", "eager")))
 
 
+def test_a_convnet_agrees_in_float32_and_repeats_whatever_the_logged_points():
+    def weights(engine, points):
+        return train(
+            ConvNet((3, 4), 3, batch_norm=True, dropout=0.2),
+            SyntheticClasses(49, classes=3, rows=8, agents=3),
+            sampler=MiniBatch(4),
+            optimizer=GradientDescent(lr=0.05),
+            cooperation=Federated([1, 2, 2]),
+            engine=engine,
+            steps=4,
+            points=points,
+            runs=2,
+        ).weights
+
+    batched = weights("batched", 1)
+    assert batched.equal(weights("batched", 4))
+    torch.testing.assert_close(batched, weights("eager", 1), rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("model", "batch_size", "engine", "reason"),
     [
