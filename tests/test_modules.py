@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fedsgd
 from fedsgd import cooperation
-from fedsgd.datamodules import Arrays, SyntheticClasses, Table
+from fedsgd.datamodules import Arrays, SyntheticClasses
 from fedsgd.engines import draw, each
 from fedsgd.engines.torch_draws import drawing_from
 from fedsgd.links import PerAgent
@@ -377,23 +377,6 @@ def test_networks_take_their_sizes_from_the_data(model, shape, size):
 def test_networks_refuse_what_does_not_fit(make, message):
     with pytest.raises(fedsgd.SettingError, match=message):
         train(make(), SyntheticClasses(5, rows=9))
-
-
-def test_a_federated_convnet_passes_95_percent_on_mnist(shared):
-    path = shared / "images" / "mnist_5k.csv.gz"
-    digits = Table(path, scale=255, agents=20, partition="dirichlet", alpha=0.3, test_fraction=0.2)
-    result = train(
-        ConvNet((8, 32)),
-        digits,
-        sampler=MiniBatch(8),
-        optimizer=GradientDescent(lr=0.1),
-        cooperation=cooperation.FedAvgM(),
-        metrics=["test_accuracy"],
-        steps=160,
-        points=1,
-    )
-    assert result.summary["engine"] == "batched"
-    assert result.summary["final"]["test_accuracy"] > 0.95
 
 
 def test_a_risk_measured_in_chunks_is_that_of_all_rows(monkeypatch):

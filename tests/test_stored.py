@@ -178,9 +178,7 @@ def test_a_class_is_not_given_default_arguments_in_place_of_lost_ones(tmp_path):
 
 def test_yaml_keeps_words_and_names_as_they_are_written(patients):
     patients.assign(outcome=np.where(patients["age"] > 50, "yes", "no")).to_csv("old.csv", index=False)
-    lines = (
-        "model: LogisticRegression|model.bias: no|data: Table|data.path: old.csv|data.positive: no"
-    )
+    lines = "model: LogisticRegression|model.bias: no|data: Table|data.path: old.csv|data.positive: no"
     Path("a.yaml").write_text(f"{lines}|seed: 010|out: 1.10|steps: 2|engine: eager".replace("|", "\n"))
     main(["train", "--config", "a.yaml"])
     result = fedsgd.load("1.10")
