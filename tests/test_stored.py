@@ -187,6 +187,6 @@ def test_yaml_keeps_words_and_names_as_they_are_written(patients):
 
 
 def test_a_sweep_over_the_servers_optimizer(tmp_path):
-    flags = "--sweep cooperation.server_optimizer=Adam,null --cooperation.server_optimizer.lr 0.1 --steps 2 --runs 1"
-    main(["train", *flags.split(), "--engine", "eager", "--out", str(tmp_path)])
+    flags = "--sweep cooperation.server_optimizer=Adam,null --cooperation.server_optimizer.lr 0.1"
+    main(["train", *flags.split(), "--steps=2", "--runs=1", "--engine=eager", "--out", str(tmp_path)])
     assert fedsgd.load(tmp_path).final["risk"].nunique() == 2
