@@ -1,18 +1,13 @@
-"""Real data: from arrays, from LIBSVM files, and a set that ships with scikit-learn."""
+"""Real data: from arrays, and a set that ships with scikit-learn."""
 
-import io
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from fedsgd import checks, files
+from fedsgd import checks
 from fedsgd.data import RowData, Rows
-from fedsgd.errors import SettingError
 
 
 class Arrays(RowData):
-    """Rows from NumPy arrays, tensors or DataFrames.
+    """Rows from NumPy arrays, tensors, DataFrames, or SciPy or torch sparse matrices.
 
     Args:
         features: One row for each sample.
@@ -21,6 +16,7 @@ class Arrays(RowData):
         test_features: Held-out rows.
         test_targets: Their targets.
         test_agent_ids: Their agents, among those of `agent_ids`.
+        sparse: Whether only the non-zeros are held. By default they are, for a large and sparse matrix.
     """
 
     def __init__(
@@ -31,9 +27,11 @@ class Arrays(RowData):
         test_features: Any = None,
         test_targets: Any = None,
         test_agent_ids: Any = None,
+        sparse: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.sparse = None if sparse is None else checks.switch("data.sparse", sparse)
         self.features, self.targets, self.agent_ids = features, targets, agent_ids
         self.test_features, self.test_targets, self.test_agent_ids = (
             test_features,
@@ -44,50 +42,6 @@ class Arrays(RowData):
     def read(self) -> dict[str, Any]:
         names = [prefix + name for prefix in ("", "test_") for name in ("features", "targets", "agent_ids")]
         return {name: getattr(self, name) for name in names}
-
-
-class LibSVM(RowData):
-    """A file of lines `label index:value …`, which may be compressed. It is held as a dense array.
-
-    Args:
-        path: The training file. Indices start at 1, unless an index 0 appears.
-        test_path: A held-out file. Both get the width of the wider one.
-    """
-
-    def __init__(self, path: str | Path, test_path: str | Path | None = None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.path = files.existing("data.path", path)
-        self.test_path = None if test_path is None else files.existing("data.test_path", test_path)
-
-    def read(self) -> dict[str, Any]:
-        paths = {"": self.path} | ({"test_": self.test_path} if self.test_path else {})
-        parsed = {prefix: _parse(f"data.{prefix}path", path) for prefix, path in paths.items()}
-        width = max(rows.shape[1] for rows, _ in parsed.values())
-        first = 0 if any((rows.indices == 0).any() for rows, _ in parsed.values()) else 1
-        arrays: dict[str, Any] = {}
-        for prefix, (rows, labels) in parsed.items():
-            rows.resize(len(labels), width)
-            advice = "Use fewer rows or features: sparse data is not kept sparse."
-            checks.fits_in_memory(
-                f"{paths[prefix].name} as a dense {rows.shape} array", 8 * len(labels) * width, advice
-            )
-            arrays |= {f"{prefix}features": rows[:, first:].toarray(), f"{prefix}targets": labels}
-        return arrays
-
-
-def _parse(name: str, path: Path) -> tuple[Any, np.ndarray]:
-    from sklearn.datasets import load_svmlight_file  # Slow to import, and most runs do not need it.
-
-    text = files.read_text(name, path)
-    try:
-        rows, labels = load_svmlight_file(io.BytesIO(text.encode()), zero_based=True)
-    except (ValueError, OverflowError) as error:
-        raise SettingError(
-            f"{name}: {path} is not a LIBSVM file of lines 'label index:value …': {error}"
-        ) from error
-    if not rows.nnz:
-        raise SettingError(f"{name}: {path} holds no line of the form 'label index:value …'")
-    return rows, labels
 
 
 class BreastCancer(RowData):

@@ -15,12 +15,12 @@ from fedsgd.errors import SettingError
 
 from . import table_notes
 from .holders import Holders
-from .preprocessing import Preprocessing, in_order
+from .labels import Values, coded, refuse_new_labels
+from .preprocessing import Preprocessing
 from .records import Field, Records
-from .sheets import Layout, Markers, Sheet, listed, open_sheet, spelling, text_of
+from .sheets import Layout, Markers, Sheet, listed, open_sheet, text_of
 
 Columns = Sequence[int | str] | int | str
-Values = Sequence[bool | int | float | str] | str | float
 
 
 def _located(setting: str, given: Any) -> Any:
@@ -45,24 +45,6 @@ def _tables(setting: str, given: Any) -> list[Any]:
     return [] if given is None else files.matching(setting, given) if isinstance(given, Path) else [given]
 
 
-def _positive_labels(wanted: Sequence[Any], labels: list[str]) -> list[str]:
-    found = []
-    for entry in wanted:
-        # A config file cannot tell the word yes from true.
-        forms = [text_of(entry)]
-        forms += (["yes", "on"] if entry else ["no", "off"]) if isinstance(entry, bool) else []
-        matches = [x for x in labels if x == forms[0]] or [
-            x for x in labels if spelling(x) in map(spelling, forms)
-        ]
-        if len(matches) != 1:
-            shown = table_notes.some([*map(repr, labels)])
-            raise SettingError(f"data.positive names {entry!r}, but the target's labels are {shown}")
-        found += matches
-    if set(found) == set(labels):
-        raise SettingError("data.positive names all of the target's labels, which leaves none negative")
-    return [label for label in labels if label in found]
-
-
 def _whole_rows(records: Records, needed: Sequence[Field], files_are_agents: bool) -> np.ndarray:
     """Which rows have all the needed values. Neither an agent's file nor the test set may lose all."""
     is_whole = np.ones(len(records.sources), dtype=bool)
@@ -77,16 +59,6 @@ def _whole_rows(records: Records, needed: Sequence[Field], files_are_agents: boo
             "List such columns in data.ignore, or set data.impute true."
         )
     return is_whole
-
-
-def _refuse_new_labels(target: Field, own: np.ndarray, apart: np.ndarray) -> None:
-    """A test file that codes its labels in another way would otherwise only lower the accuracy."""
-    if new := sorted(set(target.values[apart]) - set(target.values[own])):
-        label = text_of(new[0])
-        raise SettingError(
-            f"data.test_path has the label {label!r}, which data.path lacks. Code the labels alike, or "
-            f"leave those rows out with data.missing {target.title}={label}."
-        )
 
 
 class Table(RowData):
@@ -239,15 +211,8 @@ class Table(RowData):
         if values.dtype != object and not self.positive:
             is_whole = (values == values.round()).all() and abs(values).max() < 2**53
             return values.astype(np.int64) if is_whole else values
-        codes, found = pd.factorize(values)
-        texts = np.array([text_of(label) for label in found], dtype=object)
-        plan.labels = in_order(texts)
-        if not self.positive:
-            return pd.Index(plan.labels, dtype=object).get_indexer(texts)[codes]
-        plan.positive = _positive_labels(self.positive, plan.labels)
-        negative = [label for label in plan.labels if label not in plan.positive]
-        plan.labels = [table_notes.some(negative), table_notes.some(plan.positive)]
-        return pd.Index(texts).isin(plan.positive).astype(np.int64)[codes]
+        codes, plan.labels, plan.positive = coded(values, self.positive)
+        return codes
 
     def create(self, agents: int | None, seed: int) -> Rows:
         sheets, test_sheets = self._open()
@@ -268,9 +233,8 @@ class Table(RowData):
         # The test files' rows come last.
         features = np.split(plan.features([x.values[is_kept] for x in fields]), [len(own)])
         if target.is_text or self.positive:
-            _refuse_new_labels(target, own, apart)
-        coded = self._coded_targets(target.values[is_kept], plan)
-        targets = np.split(coded, [len(own)])
+            refuse_new_labels(target.values[own], target.values[apart], target.title)
+        targets = np.split(self._coded_targets(target.values[is_kept], plan), [len(own)])
         notes = [table_notes.of_rows("rows", sheets, ~is_test, is_kept, needed)]
         contents = {"features": features[0], "targets": targets[0], "agent_ids": owners, "notes": notes}
         if test_sheets:

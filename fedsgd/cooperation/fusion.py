@@ -10,6 +10,7 @@ from fedsgd import checks, theory
 from fedsgd.cooperation.base import Cooperation, Usage
 from fedsgd.data import Rows
 from fedsgd.errors import SettingError
+from fedsgd.sparse import dense
 from fedsgd.theory.forms import linear_form, squares, with_ones
 from fedsgd.theory.problem import Problem
 
@@ -45,7 +46,10 @@ class LeastSquaresFusion(Cooperation):
         )
         self._rows = risk.rows
         kappa = risk.model.l2 / form.scale * risk.rows
-        held = zip(rows.features.flatten(1).split(sizes), rows.targets.flatten().split(sizes), strict=True)
+        held = (
+            (dense(rows.features[own]).flatten(1), rows.targets[own].flatten())
+            for own in torch.arange(risk.rows).split(sizes)
+        )
         fits = (
             theory.local_fit(with_ones(features, form.bias), targets, kappa) for features, targets in held
         )

@@ -12,6 +12,7 @@ from fedsgd import checks
 from fedsgd.data.module import AgentData
 from fedsgd.data.partitions import Deal, Partition, PartitionName
 from fedsgd.data.sources import Rows
+from fedsgd.data.storage import checked_features, stored
 from fedsgd.engines.randomness import setup_generator
 from fedsgd.errors import SettingError
 
@@ -31,6 +32,9 @@ class RowData(AgentData):
         sizes: The agents' relative numbers of rows. By default they are equal.
         size_spread: Draw log-normal sizes, whose logarithms have this standard deviation.
     """
+
+    #: Whether only the non-zeros are held. With None they are, if `read` gives a large sparse matrix.
+    sparse: bool | None = None
 
     def __init__(
         self,
@@ -82,7 +86,8 @@ class RowData(AgentData):
     def dealt(self, contents: dict[str, Any], agents: int | None, seed: int) -> Rows:
         """What `read` gives, checked and shared out."""
         arrays = {name: value for name, value in contents.items() if value is not None}
-        features, targets, names = _checked(arrays)
+        given, targets, names = _checked(arrays)
+        features, storage_notes = stored(given, self.sparse)
         test = (features[1], targets[1]) if len(targets) > 1 else None
         if self.test_fraction and test is not None:
             raise SettingError("data.test_fraction cannot be combined with a separate test set")
@@ -113,7 +118,7 @@ class RowData(AgentData):
             torch.from_numpy(np.bincount(deal.owners)),
             test,
             names,
-            notes=[*arrays.get("notes", []), *deal.notes],
+            notes=[*arrays.get("notes", []), *storage_notes, *deal.notes],
             test_owners=None if deal.test_owners is None else torch.from_numpy(deal.test_owners),
         )
 
@@ -129,23 +134,25 @@ def _names_and_codes(name: str, values: np.ndarray) -> tuple[np.ndarray, np.ndar
     return names, codes
 
 
-def _checked(arrays: dict[str, Any]) -> tuple[list[Tensor], list[Tensor], list[str] | None]:
+def _checked(arrays: dict[str, Any]) -> tuple[list[Any], list[Tensor], list[str] | None]:
     """Features and targets of the training set and any test set, and the names of text labels."""
     if ("test_features" in arrays) != ("test_targets" in arrays):
         raise SettingError("data.test_features and data.test_targets must be given together")
     if "test_agent_ids" in arrays and not {"agent_ids", "test_targets"} <= arrays.keys():
         raise SettingError("data.test_agent_ids needs data.agent_ids and a separate test set")
     prefixes = ["", "test_"] if "test_features" in arrays else [""]
-    features = [checks.numbers(f"data.{prefix}features", arrays[f"{prefix}features"]) for prefix in prefixes]
+    features = [
+        checked_features(f"data.{prefix}features", arrays[f"{prefix}features"]) for prefix in prefixes
+    ]
     targets = [plain_array(arrays[f"{prefix}targets"]) for prefix in prefixes]
     for prefix, rows, labels in zip(prefixes, features, targets, strict=True):
-        if rows.ndim < 2 or not rows.size or rows.shape[1:] != features[0].shape[1:]:
+        if rows.ndim < 2 or 0 in rows.shape or rows.shape[1:] != features[0].shape[1:]:
             raise SettingError(
                 f"data.{prefix}features must have a row for each sample, all alike; its shape is {rows.shape}"
             )
         if labels.shape[:1] != rows.shape[:1]:
             raise SettingError(
-                f"data.{prefix}features has {len(rows)} rows, but the targets' shape is {labels.shape}"
+                f"data.{prefix}features has {rows.shape[0]} rows, but the targets' shape is {labels.shape}"
             )
     names = None
     if targets[0].dtype.kind in "OUST":
@@ -158,11 +165,7 @@ def _checked(arrays: dict[str, Any]) -> tuple[list[Tensor], list[Tensor], list[s
         targets[place] = (
             labels.astype(np.int64) if whole else checks.numbers(f"data.{prefixes[place]}targets", labels)
         )
-    return (
-        [torch.from_numpy(np.require(x, requirements=["C", "W"])) for x in features],
-        [torch.tensor(y.copy()) for y in targets],
-        names,
-    )
+    return features, [torch.tensor(y.copy()) for y in targets], names
 
 
 def _ids(arrays: dict[str, Any], prefix: str) -> np.ndarray:

@@ -10,6 +10,7 @@ from torch import Tensor
 from fedsgd import checks
 from fedsgd.engines import Draw
 from fedsgd.objective import FlatModel
+from fedsgd.sparse import SparseRows
 
 Batch = tuple[Tensor, Tensor]
 Conversion = Callable[[Tensor, Tensor], Batch]
@@ -29,6 +30,7 @@ class Rows:
     """Agent 0's rows, then agent 1's, and so on. `sizes` counts them, and `test` is held out.
 
     If the labels were text, `label_names` lists them and the targets are places in that list.
+    The features may be `SparseRows`, but those of a batch are always dense.
     """
 
     features: Tensor
@@ -54,6 +56,8 @@ class Rows:
 
     def batch(self, agent: Tensor, indices: Tensor, draw: Draw) -> Batch:
         places = self._starts[agent] + indices
+        if isinstance(self.features, SparseRows):
+            return self.features.dense_rows(places), self.targets.index_select(0, places)
         return self.features.index_select(0, places), self.targets.index_select(0, places)
 
     def examples(self) -> "Rows":

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from fedsgd.objective import Risk, over_rows
+from fedsgd.sparse import SparseRows
 from fedsgd.theory.newton import Curvature
 
 _BEND_PROBES = 300_000
@@ -26,7 +28,18 @@ def probes(risk: Risk, count: int) -> Tensor:
 
 
 def with_ones(features: Tensor, bias: bool) -> Tensor:
+    if bias and isinstance(features, SparseRows):
+        ones = sparse.csr_array(torch.ones(len(features), 1, dtype=torch.float64).numpy())
+        return SparseRows(sparse.hstack([features.matrix, ones], format="csr"), features.dtype)
     return torch.cat([features, torch.ones_like(features[:, :1])], dim=1) if bias else features
+
+
+def _moment(design: Tensor, weights: Tensor) -> Tensor:
+    """Σ weight·hhᵀ over the rows h."""
+    if isinstance(design, SparseRows):
+        weighted = sparse.diags_array(weights.numpy()) @ design.matrix
+        return torch.from_numpy((design.matrix.T @ weighted).toarray())
+    return design.T * weights @ design
 
 
 @dataclass
@@ -47,7 +60,7 @@ class LinearForm:
         matrix = self.design.new_zeros(self.places.numel(), self.places.numel())
         for first, rows in enumerate(self.places):
             for second, columns in enumerate(self.places[: first + 1]):
-                block = self.design.T * bends[:, first, second] @ self.design
+                block = _moment(self.design, bends[:, first, second])
                 matrix[rows[:, None], columns] = matrix[columns[:, None], rows] = block
         return matrix
 

@@ -10,6 +10,7 @@ from fedsgd import checks
 from fedsgd.data import AgentData
 from fedsgd.graphs import Graph, Topology
 from fedsgd.objective import over_rows
+from fedsgd.sparse import dense
 from fedsgd.theory.newton import Curvature, Newton, OutOfBudget
 from fedsgd.theory.optimum import has_pieces, looks_convex
 from fedsgd.theory.problem import Model, Problem
@@ -40,14 +41,14 @@ def multitask_optimum(
     edges = sparse.triu(topology.undirected(agents, seed)).nonzero()
     # Endless data whose agents are alike is held as one agent's, and they all have its minimiser.
     first, second = (torch.from_numpy(ends).long()[: None if len(sizes) > 1 else 0] for ends in edges)
-    owners = torch.repeat_interleave(sizes)
+    owners, features = torch.repeat_interleave(sizes), dense(risk.features)
 
     def row_risk(w: Tensor, features: Tensor, target: Tensor) -> Tensor:
         return flat.at(w, lambda: flat.loss(flat.module(features[None]), target[None])) + risk.penalty(w)
 
     def objective(stacked: Tensor) -> Tensor:
         w = stacked.view(len(sizes), -1)
-        risks = shares @ over_rows(row_risk, w[owners], risk.features, risk.targets)
+        risks = shares @ over_rows(row_risk, w[owners], features, risk.targets)
         return risks + coupling / (2 * agents) * (w[first] - w[second]).square().sum()
 
     start = torch.zeros(len(sizes) * flat.size, dtype=torch.float64)

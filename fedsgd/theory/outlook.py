@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from typing import TypeVar
 
@@ -11,6 +12,7 @@ import torch
 
 from fedsgd.data import Endless, Rows
 from fedsgd.objective import Risk
+from fedsgd.sparse import SparseRows, dense
 from fedsgd.theory.approximation import Approximation
 from fedsgd.theory.bounds import Constants
 from fedsgd.theory.constants import row_constants
@@ -30,6 +32,7 @@ T = TypeVar("T")
 
 #: Multiplications for one matrix, which keeps the theory of a training to a second or two.
 WORK = 1e10
+_DENSE_COPY = 2**24  # The most values for which sparse rows are made dense, as the predictions need them.
 
 
 def _once(function: Callable[[], T]) -> Callable[[], T]:
@@ -97,7 +100,12 @@ class Outlook:
         source = self.problem.precise
         if isinstance(source, Endless) and source.least_stand_in() * source.normals > self._work / 500:
             raise NoTheory("a sample of the endless data that is large enough would take too long")
-        return self.problem.risk_on(self.problem.rows).in_float64()
+        rows = self.problem.rows
+        if isinstance(rows.features, SparseRows) and rows.features.numel() > _DENSE_COPY:
+            raise NoTheory(
+                "it needs dense rows, and {:,} of {:,} features are too many".format(*rows.features.shape)
+            )
+        return self.problem.risk_on(replace(rows, features=dense(rows.features))).in_float64()
 
     def _as_lms(self, sample: Risk) -> LMS | None:
         law, pooling = self.problem.gaussian, self.pooling

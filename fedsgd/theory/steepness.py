@@ -9,6 +9,7 @@ from fedsgd.data import Rows
 from fedsgd.objective import Risk
 from fedsgd.optim.mirrors import Mirror
 from fedsgd.parts import is_current
+from fedsgd.sparse import row_by_row
 from fedsgd.theory.constants import stated
 from fedsgd.theory.forms import linear_form
 from fedsgd.theory.newton import Curvature
@@ -46,8 +47,12 @@ def _row_limits(risk: Risk, mirror: Mirror) -> Tensor | None:
         )
     # A convex loss is steepest at one end of the range that the row's output has on the domain.
     origin = risk.output(zero)
-    ends = (origin + sign * domain.highest(sign * form.design).view(origin.shape) for sign in (1, -1))
-    return torch.maximum(*(_slopes(risk, zero, end) for end in ends)) * mirror.dual_norm(form.design)
+    above = row_by_row(domain.highest, form.design).view(origin.shape)
+    below = row_by_row(lambda rows: domain.highest(-1 * rows), form.design).view(origin.shape)
+    ends = origin + above, origin - below
+    return torch.maximum(*(_slopes(risk, zero, end) for end in ends)) * row_by_row(
+        mirror.dual_norm, form.design
+    )
 
 
 def steepness(problem: Problem, mirror: Mirror) -> Steepness:

@@ -4,9 +4,11 @@ from scipy import sparse
 from torch import Tensor
 
 from fedsgd.chains.categorical import Categorical
-from fedsgd.engines import draw, each
+from fedsgd.engines import draw, each, loop
+from fedsgd.engines.primitives import machine
 from fedsgd.engines.watch import Unwatched
 from fedsgd.objective import Risk
+from fedsgd.sparse import SparseRows
 from fedsgd.training.metrics import CurveMetric
 
 _EXACT_UP_TO = 2**15  # Rows × weights.
@@ -45,10 +47,22 @@ class StepExcess(Unwatched):
             return self._of(output, 0, step)
         return each(len(output), lambda k: self._of(output[k], k, step), summed=True) / len(output)
 
+    def _in_full(self, w: Tensor) -> Tensor:
+        risk = self._risk
+        if not (isinstance(risk.features, SparseRows) and machine().tracing):
+            return risk(w)
+        # No engine has sparse products, and a trace would hold every dense chunk at once.
+        shares = risk.row_shares()
+
+        def add(row: Tensor, total: Tensor) -> Tensor:
+            return total + shares[row] * risk.on_rows(row[None]).mean_loss(w)
+
+        return loop(risk.rows, add, risk.penalty(w))
+
     def _of(self, w: Tensor, model: Tensor | int, step: Tensor) -> Tensor:
         risk, w = self._risk, w.to(self._best.dtype)
         if self.is_exact:
-            return risk(w).double() - self._least
+            return self._in_full(w).double() - self._least
         source = draw("regret", model, step)
         if risk.weights is None:
             rows = source.integers(risk.rows, SAMPLED_ROWS)
