@@ -14,6 +14,7 @@ from fedsgd import checks
 from fedsgd.engines import trees
 from fedsgd.engines.primitives import machine
 from fedsgd.engines.recorder import DispatchMode
+from fedsgd.engines.watch import Unwatched
 from fedsgd.errors import SettingError
 
 DENSE_VALUES = 2**21  # The most that a chunk of rows has once it is made dense.
@@ -48,7 +49,7 @@ class _Product(torch.autograd.Function):
         return _Product.apply(matrix, right.movedim(in_dims[1], -1)), right.dim() - 1
 
 
-class SparseRows(Tensor):
+class SparseRows(Tensor, Unwatched):
     """Any operation gives what it would on the dense tensor, which it may not change in place.
 
     Products, picking rows, casts, and the rows' sums, maxima and norms cost only the non-zeros. Anything
@@ -159,9 +160,9 @@ class SparseRows(Tensor):
         values, other = self._numbers.to(self.dtype), given.get("other", given.get("exponent"))
         if func is aten.abs.default:
             return self._holding(values.abs())
-        is_number = isinstance(other, int | float) and math.isfinite(other)
-        if is_number and (func is aten.mul.Tensor or (func is aten.pow.Tensor_Scalar and other > 0)):
-            return self._holding(func(values, other))
+        if isinstance(other, int | float) and math.isfinite(other):
+            keeps_zeros = func is aten.mul.Tensor or (func is aten.pow.Tensor_Scalar and other > 0)
+            return self._holding(func(values, other)) if keeps_zeros else None
         if given.get("keepdim") or given.get("dtype"):
             return None
         if func is aten.mean.default:
