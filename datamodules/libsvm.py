@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
 from fedsgd import checks, files
 from fedsgd.data import RowData, Rows
+from fedsgd.data.storage import dense_chunks
 from fedsgd.errors import SettingError
-from fedsgd.sparse import chunks
 
 from .labels import Values, coded, refuse_new_labels
 from .sheets import listed
@@ -113,11 +112,15 @@ class LibSVM(RowData):
         return replace(rows, label_names=contents.get("names"), report=lambda model, w: entries)
 
     @staticmethod
-    def features_of(summary: dict[str, Any], rows: str | Path) -> Iterable[Tensor]:
+    def features_of(summary: dict[str, Any], rows: str | Path, **layout: Any) -> Iterable[Tensor]:
         """A new file's features as the training of this summary.json had them, in dense float64 chunks.
 
         The file's labels are ignored. It is checked whole before the first chunk is made.
         """
+        if layout:
+            raise SettingError(f"{min(layout)} is for tables, but the run was trained on a LIBSVM file")
+        if not isinstance(rows, str | Path):
+            raise SettingError("The run was trained on a LIBSVM file, so the new rows must be in one too")
         if "libsvm" not in summary:
             raise SettingError("The summary is not that of a training on a LIBSVM file")
         treatment, path = (
@@ -129,5 +132,4 @@ class LibSVM(RowData):
         if (is_outside := (written.indices < first) | (written.indices > last)).any():
             known = f", but the model was trained on indices {first} to {last}"
             raise _entry_error("rows", path, written, is_outside.argmax(), "the index", known)
-        features = treatment.features(written)
-        return (torch.from_numpy(features[part].toarray()) for part in chunks(features.shape))
+        return dense_chunks(treatment.features(written))

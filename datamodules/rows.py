@@ -1,9 +1,15 @@
 """Real data: from arrays, and a set that ships with scikit-learn."""
 
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from fedsgd import checks
 from fedsgd.data import RowData, Rows
+from fedsgd.data.storage import checked_features, dense_chunks
+from fedsgd.errors import SettingError
 
 
 class Arrays(RowData):
@@ -42,6 +48,15 @@ class Arrays(RowData):
     def read(self) -> dict[str, Any]:
         names = [prefix + name for prefix in ("", "test_") for name in ("features", "targets", "agent_ids")]
         return {name: getattr(self, name) for name in names}
+
+    @staticmethod
+    def features_of(summary: dict[str, Any], rows: Any) -> Iterable[Tensor]:
+        if isinstance(rows, str | Path):
+            raise SettingError("The run was trained on arrays, so give its predict an array, from Python")
+        features, shape = checked_features("rows", rows), summary.get("sizes", {}).get("shape")
+        if shape and list(features.shape[1:]) != shape:
+            raise SettingError(f"Each row must have the shape {tuple(shape)}, not {features.shape[1:]}")
+        return dense_chunks(features)
 
 
 class BreastCancer(RowData):

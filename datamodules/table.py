@@ -214,6 +214,10 @@ class Table(RowData):
         codes, plan.labels, plan.positive = coded(values, self.positive)
         return codes
 
+    @staticmethod
+    def features_of(summary: dict[str, Any], rows: Any, **layout: Any) -> list[Tensor]:
+        return [Preprocessing(**summary["preprocessing"]).apply(rows, **layout)]
+
     def create(self, agents: int | None, seed: int) -> Rows:
         sheets, test_sheets = self._open()
         model = next((sheet for sheet in sheets if sheet.header is not None), sheets[0])

@@ -106,7 +106,8 @@ class SparseRows(Tensor, Unwatched):
     def __getitem__(self, index: Any) -> Tensor:
         """Many rows stay sparse. A few, and those that a step picks, are an ordinary tensor."""
         if isinstance(index, slice):
-            places = range(len(self))[index]
+            if len(places := range(len(self))[index]) == len(self) and places.step == 1:
+                return self
             if len(places) > FEW_ROWS and places.step == 1 and not machine().tracing:
                 return SparseRows(self.matrix[index], self.dtype, self.uses)
             index = torch.tensor(places, dtype=torch.int64)

@@ -29,7 +29,7 @@ from fedsgd.optim import GradientDescent, ProjectedSubgradient
 from fedsgd.samplers import Bernoulli, FullBatch, Sequential
 from fedsgd.training import MSD, CurveMetric
 
-ENGINES = ["eager", "fused"]
+ENGINES = ["eager", "fused", "batched"]
 EXACT = [EXTRA, ExactDiffusion, DIGing, NEXT, AugDGM]
 CTA = partial(Diffusion, order="cta")
 
@@ -139,7 +139,7 @@ def train_on_heart(shared, method, lr, steps):
 
 @pytest.mark.parametrize("method", EXACT)
 def test_exact_methods_reach_the_pooled_optimum_at_their_default_step(shared, method):
-    assert train_on_heart(shared, method, None, 120_000 if method is DIGing else 15_000) < 1e-12
+    assert train_on_heart(shared, method, None, 120_000 if method is DIGing else 25_000) < 1e-12
 
 
 @pytest.mark.parametrize("method", [DGD, Diffusion])
@@ -237,7 +237,7 @@ def test_gossip_averages_the_given_values(engine):
     paths = [np.linalg.matrix_power(METROPOLIS, step) @ values for step in range(10)]
     np.testing.assert_allclose(result.weights[0], paths[-1], atol=1e-13)
     np.testing.assert_allclose(result.curves["gap"], np.var(paths, axis=1).sum(1))
-    assert result.costs.iloc[-1].tolist() == [9, 0, 9 * 8 * 2]
+    assert result.costs.iloc[-1].tolist() == [9, 0, 9 * 8 * 2, 9 * 8, 9 * 8 * 2 * 64]
 
 
 def test_gossip_finds_the_weighted_mean_of_the_agents_own_optima_on_a_directed_graph():

@@ -1,5 +1,6 @@
 """Checks a data set's features, and holds them dense or sparse."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from fedsgd import checks
 from fedsgd.errors import SettingError
-from fedsgd.sparse import FEW_ROWS, SparseRows
+from fedsgd.sparse import FEW_ROWS, SparseRows, chunks
 
 # Left to choose, rows are sparse if they have more values than this, and a smaller share of non-zeros.
 _SMALL, _FAIRLY_DENSE = 2**23, 0.1
@@ -47,6 +48,13 @@ def _as_dense(array: Any) -> Tensor:
     if sparse.issparse(array):
         array = SparseRows(array).to_dense().numpy()
     return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+
+
+def dense_chunks(array: Any) -> Iterable[Tensor]:
+    """A sparse matrix in dense chunks of bounded size, and a dense array as a copy."""
+    if not sparse.issparse(array):
+        return [torch.tensor(array)]
+    return (_as_dense(array[rows]) for rows in chunks(array.shape))
 
 
 def stored(arrays: list[Any], keep_sparse: bool | None) -> tuple[list[Tensor], list[str]]:

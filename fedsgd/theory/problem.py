@@ -19,7 +19,7 @@ from fedsgd.parts import called_with
 from fedsgd.samplers import MiniBatch, Sampler
 from fedsgd.theory.forms import probes
 from fedsgd.theory.model_checks import check_model, refuse_gradient_hooks
-from fedsgd.theory.optimum import Optimum, solve
+from fedsgd.theory.optimum import Optimum, looks_convex, solve
 
 T = TypeVar("T")
 Model = nn.Module | Callable[..., nn.Module]
@@ -83,6 +83,14 @@ def _own_module(model: Model, source: Rows | Endless, features: int) -> nn.Modul
     return module
 
 
+def build_for(module: nn.Module, sizes: dict[str, Any]) -> None:
+    """Have a module that waits for the data's sizes create its weights."""
+    if _task(module) == "auto":
+        module.task = sizes["task"]
+    if callable(build := getattr(module, "build", None)):
+        called_with(build, sizes["features"], sizes["classes"], shape=tuple(sizes["shape"]))
+
+
 class Problem:
     """What is learned: a model, each agent's data in the form that it takes, and the agents' weights."""
 
@@ -120,16 +128,21 @@ class Problem:
             # Only the finished module can tell its task: a function that makes one does not show it.
             self.task = _task(module)
             if self.task == "auto":
-                self.task = module.task = _task_of_targets(source)  # type: ignore[assignment]
+                self.task = _task_of_targets(source)
                 self.notes.append(f"The targets are taken for {self.task}; model.task overrides that.")
             if self.task and getattr(source, "width", None):
                 raise SettingError(
                     f"{type(data).__name__} gives pairs of items, which need the model Ranking"
                 )
             self.labels = _class_labels(source, self.task)
-            if callable(build := getattr(module, "build", None)):
-                classes = None if self.labels is None else len(self.labels)
-                called_with(build, features, classes, shape=tuple(source.examples().features.shape[1:]))
+            #: All that the module has been told of the data.
+            self.sizes: dict[str, Any] = {
+                "features": features,
+                "classes": None if self.labels is None else len(self.labels),
+                "shape": [*source.examples().features.shape[1:]],
+                "task": self.task,
+            }
+            build_for(module, self.sizes)
         refuse_gradient_hooks(module)
 
         own_dtype = FlatModel(module, loss).dtype
@@ -144,7 +157,7 @@ class Problem:
         self.process = precise if isinstance(precise, Dependent) else None
         self.precise = precise.law if isinstance(precise, Dependent) else precise
         self.habits = check_model(self.model, self.evaluated, self.precise.examples())
-        self.data_name = type(data).__name__
+        self.data_class = type(data)
         self.start, self._loss = self.model.weights(), loss
 
     @property
@@ -153,6 +166,11 @@ class Problem:
         return max(
             self.model.size, self.evaluated.row_workload(self.precise.examples().features).multiplications
         )
+
+    @property
+    def measuring_work(self) -> int:
+        """The same where all rows are measured at once, which is less if they are sparse."""
+        return self.risk.row_work(self.row_work) if isinstance(self.precise, Rows) else self.row_work
 
     def suits(self, sampler: Sampler) -> bool:
         """Prepare another sampler, and say whether it weighs the rows in the same way."""
@@ -228,12 +246,16 @@ class Problem:
         test = getattr(self.precise, "test", None)
         return test and Risk(self.evaluated, *test)
 
+    @property
+    def is_convex(self) -> bool:
+        return not self.habits.changes_buffers and self.recall("is_convex", lambda: looks_convex(self.risk))
+
     def optimum(self, constraint: Constraint | None) -> Optimum:
         if self.process and self.process.no_risk:
             return Optimum(reason=self.process.no_risk)
         if self.habits.changes_buffers:
             return Optimum(reason="the model's buffers change in training, and its risk with them")
-        return self.recall(("optimum", constraint), partial(solve, self.risk, constraint))
+        return self.recall(("optimum", constraint), partial(solve, self.risk, constraint, self.is_convex))
 
     def optimum_error(self, constraint: Constraint | None) -> float | None:
         """About the MSD between the true optimum and that of a sample which stands in for the data."""

@@ -23,7 +23,7 @@ from fedsgd.theory.problem import Problem
 from fedsgd.training.buffers import Buffers
 from fedsgd.training.optimizers import Factory, Settings, Stepper
 
-_LARGEST_CHUNK = 1024
+_LARGEST_CHUNK, _CHUNK_VALUES = 1024, 2**22
 _SERVER_SLOT = -1
 
 # What is worked out on a batch's features and targets and the model's buffers, such as the loss's gradient.
@@ -36,6 +36,14 @@ class Fault(NamedTuple):
     step: Any
     agents: Any
     agent: Any
+
+
+def _largest_chunk(problem: Problem) -> int:
+    """The same for sparse rows as for their dense copy, since a chunk fixes a model's random draws."""
+    habits, source = problem.habits, problem.source
+    if habits.mixes_rows or habits.changes_buffers or not isinstance(source, Rows):
+        return _LARGEST_CHUNK
+    return max(1, min(_LARGEST_CHUNK, _CHUNK_VALUES // source.features.shape[1:].numel()))
 
 
 class StreamLearner(Unwatched):
@@ -72,7 +80,7 @@ class StreamLearner(Unwatched):
         self.settings: Settings = ()
         # Shapes are static, so all of an agent's rows are taken as equal chunks and then the rest.
         fewest = int(self.source.sizes.min()) if isinstance(self.source, Rows) else 1
-        self._chunk = fewest // -(-fewest // _LARGEST_CHUNK)
+        self._chunk = fewest // -(-fewest // _largest_chunk(problem))
         self._chunks_fit = isinstance(self.source, Rows) and not (self.source.sizes % self._chunk).any()
         self._is_one_chunk = isinstance(self.source, Rows) and int(self.source.sizes.max()) == self._chunk
 
@@ -171,7 +179,8 @@ class StreamLearner(Unwatched):
             self.blame(has_failed.sum(), (has_failed * agents).sum())
 
         if self.source.agents > 1:
-            when(~rows.sum().isfinite(), find, None)
+            # The program takes this same sum of the weights, so it often costs nothing.
+            when(~(rows.square().sum() < torch.inf), find, None)
 
     def blame(self, count: Tensor, agent: Tensor) -> None:
         def note(_: None) -> None:
