@@ -79,6 +79,9 @@ class _Solver:
         self.start = torch.zeros(self.size, dtype=torch.float64)
         self.scale = max(abs(risk(self.start).item()), 1e-300)
         work = risk.rows * self.size**2 if self.size <= MATRIX_UP_TO else math.inf
+        # A dense product for one model waits on memory, so sparse work counts for less beside it.
+        row_work = risk.row_work(self.size)
+        self._row_work = row_work / 3 if row_work < self.size else row_work
         self.form = linear_form(risk) if work <= _MATRIX_WORK else None
         self.forms_matrix = self.form is not None or work * _AUTOGRAD_PENALTY <= _MATRIX_WORK
 
@@ -110,9 +113,7 @@ class _Solver:
             in_ball=isinstance(constraint, Ball),
             keeps_sum=isinstance(constraint, Simplex),
             definite=bool(risk.model.l2 or constraint),
-            budget=min(
-                20_000, int(_PRODUCT_WORK / (risk.rows * risk.row_work(self.size) * (10 if width else 1)))
-            ),
+            budget=min(20_000, int(_PRODUCT_WORK / (risk.rows * self._row_work * (10 if width else 1)))),
         )
 
     def _widths(self, constraint: Constraint | None) -> list[tuple[float, float]]:

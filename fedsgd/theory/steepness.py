@@ -60,8 +60,8 @@ def steepness(problem: Problem, mirror: Mirror) -> Steepness:
     risk, size = problem.risk_on(problem.rows).in_float64(), problem.model.size
     if (limits := _row_limits(risk, mirror)) is None:
         start = problem.start.double()
-        rows = [Curvature(risk.on_rows(row[None]), start).gradient for row in risk.spread_rows(48)]
-        typical = mirror.dual_norm(torch.stack(rows)).square().mean().sqrt().item()
+        rows = (Curvature(risk.on_rows(row[None]), start).gradient for row in risk.spread_rows(48))
+        typical = torch.cat([mirror.dual_norm(row[None]) for row in rows]).square().mean().sqrt().item()
         return Steepness(typical, "no limit on this model's gradients is known")
     assert mirror.domain
     farthest = mirror.domain.reach(size) + abs(mirror.domain.centre(size)) * size**0.5

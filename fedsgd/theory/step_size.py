@@ -60,10 +60,8 @@ def safe_step_size(
     steepest = max(Curvature(risk.on_rows(row[None]), w).largest_eigenvalue() for row in longest)
     smoothness = curvature + worst_rows * max(0.0, steepest - curvature)
 
-    singles = torch.stack(
-        [Curvature(samples.on_rows(row[None]), w).gradient for row in samples.spread_rows(48)]
-    )
-    row_noise = (singles - whole.gradient).square().sum(1).mean().item()
+    singles = (Curvature(samples.on_rows(row[None]), w).gradient for row in samples.spread_rows(48))
+    row_noise = torch.stack([(single - whole.gradient).square().sum() for single in singles]).mean().item()
     is_kinked = curvature <= 1.001 * risk.model.l2
     noise = math.sqrt(variance * row_noise + is_kinked * slope**2)
     distance = min(reach, 2 * abs(whole.value) / slope) if slope else reach
