@@ -15,7 +15,7 @@ from fedsgd.engines import trees
 from fedsgd.engines.workload import Workload, workload_of
 from fedsgd.errors import SettingError
 from fedsgd.recompute import recomputed
-from fedsgd.sparse import DENSE_VALUES, SparseRows, chunks, dense
+from fedsgd.sparse import SparseRows, chunks, dense
 
 T = TypeVar("T")
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -25,6 +25,10 @@ _CHUNK = 2**19  # Rows times models that are evaluated at once.
 _CHUNK_VALUES = 2**23  # And the most intermediate values that they may have.
 # In dense multiplications: one with a sparse matrix, and all else that an output and a weight cost.
 _SPARSE_COST, _OUTPUT_COST, _WEIGHT_COST = 4, 50, 20
+_EXPANDING_COST = 10  # And making one value of a sparse row dense.
+# Of a chunk of sparse rows made dense. glibc keeps freed blocks of up to 32 MiB in its heap, where
+# the small results between them would stop it from using them again.
+_DENSE_BYTES = 36 * 2**20
 
 
 def split(w: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
@@ -279,15 +283,19 @@ class Risk:
     def row_work(self, if_dense: int) -> int:
         """The cost of a row, in multiplications, given what it would be if the rows were dense."""
         features = self.features
-        if not isinstance(features, SparseRows) or not (columns := self.model.product_columns(features)):
+        if not isinstance(features, SparseRows):
             return if_dense
+        if (columns := self.model.product_columns(features)) is None:
+            return if_dense + _EXPANDING_COST * features.shape[1]
         saved = columns * (features.shape[1] - _SPARSE_COST * features.matrix.nnz / self.rows - _OUTPUT_COST)
         return min(if_dense, max(1, round(if_dense - saved + _WEIGHT_COST * self.model.size / self.rows)))
 
     @property
     def rows_at_once(self) -> int:
         rows = _CHUNK_VALUES // max(1, self.model.row_workload(self.features).values)
-        return max(1, min(rows, DENSE_VALUES // self.features.shape[1]) if self._needs_dense_chunks else rows)
+        if self._needs_dense_chunks:
+            rows = min(rows, -(-_DENSE_BYTES // (self.features.shape[1] * self.features.itemsize)))
+        return max(1, rows)
 
     def _by_chunks(self, function: Callable[[slice, Tensor], T], w: Tensor, parts: list[slice]) -> list[T]:
         """For sparse rows, a derivative must not keep what all the chunks made of them."""

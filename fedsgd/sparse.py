@@ -17,7 +17,7 @@ from fedsgd.engines.recorder import DispatchMode
 from fedsgd.engines.watch import Unwatched
 from fedsgd.errors import SettingError
 
-DENSE_VALUES = 2**21  # The most that a chunk of rows has once it is made dense.
+_DENSE_VALUES = 2**21  # The most that a chunk of rows has once it is made dense.
 FEW_ROWS = 16  # So many are cheaper to hand out dense.
 
 aten = torch.ops.aten
@@ -130,6 +130,8 @@ class SparseRows(Tensor, Unwatched):
 
     def _cheaply(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         """What a model may do to its features at the cost of their non-zeros. None for anything else."""
+        if name == "__get__" or self.requires_grad:  # Only the dense copy has a derivative in the features.
+            return None
         if name in _PRODUCTS and len(args) == 1 and not kwargs:
             return self._times(args[0])
         if func is torch.nn.functional.linear:
@@ -197,7 +199,7 @@ def dense(features: Tensor) -> Tensor:
 
 def chunks(shape: Sequence[int], rows: int | None = None) -> list[slice]:
     """Slices of this many rows; by default, of as many as may be made dense at once."""
-    rows = rows or max(1, DENSE_VALUES // math.prod(shape[1:]))
+    rows = rows or max(1, _DENSE_VALUES // math.prod(shape[1:]))
     return [slice(first, first + rows) for first in range(0, shape[0], rows)]
 
 

@@ -81,6 +81,8 @@ def test_new_rows_keep_the_trained_indices(tmp_path):
     for index in (0, 4):
         with pytest.raises(SettingError, match=f"row 2 of .*new has the index {index}, .* indices 1 to 3"):
             features("1 1:1 3:1\n", f"0 1:1\n0 {index}:1\n")
+    with pytest.raises(SettingError, match="header is for tables"):
+        LibSVM.features_of({}, tmp_path / "new", header=True)
     with pytest.raises(SettingError, match="not that of a training on a LIBSVM file"):
         LibSVM.features_of({}, tmp_path / "new")
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 from torch import nn
-from torch.func import vmap
+from torch.func import grad, vmap
 
 from fedsgd import SettingError, objective
 from fedsgd.cooperation import Diffusion, Federated, LeastSquaresFusion, PerFedAvg, TokenWalk
@@ -55,6 +55,7 @@ FROM_NON_ZEROS = [
     lambda x: nn.functional.linear(x.flatten(1), ramp(2, x.shape[1]), bias=ramp(2)),
     lambda x: vmap(x.matmul, 1)(ramp(x.shape[1], 4, 2)),
     lambda x: vmap(x.mv)(ramp(3, x.shape[1])),
+    lambda x: grad(lambda w: ((2 * x).float() @ w.float()).double().sum())(ramp(x.shape[1])).round(decimals=2),
     lambda x: x.float().double().norm(dim=1),
     lambda x: copy.deepcopy(x).norm(),
     lambda x: x.square().sum(1) + x.abs().amax(-1) + (-2 * x).amax(1) + x.square().mean(),
@@ -68,6 +69,7 @@ OTHERS = [
     lambda x: x[torch.arange(len(x)) % 2 == 0],
     lambda x: x[:, :1],
     lambda x: x.T @ x,
+    lambda x: torch.autograd.grad(((y := copy.deepcopy(x).requires_grad_()) @ ramp(x.shape[1])).sum(), y)[0],
     lambda x: torch.cat([x, x**0]).std(0) + x.sum(0) + x.norm(1) + x.norm(dim=0),
     lambda x: x.reshape(-1, 1).long(),
     lambda x: torch.from_numpy(np.asarray(x)),
@@ -150,7 +152,7 @@ class Moody(Stock):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(objective, "DENSE_VALUES", 200)
+    monkeypatch.setattr(objective, "_DENSE_BYTES", 1600)
     monkeypatch.setattr(objective, "_CHUNK_VALUES", 60)
     monkeypatch.setattr(per_agent, "_DENSE_HOLDING", 0)
 
@@ -168,7 +170,7 @@ def test_a_risk_has_the_derivatives_of_the_dense_one(kind, matrix):
             found.append([(x.value, x.gradient, x.times(w.flip(0))) for x in points])
             found[-1].append(risk.for_each(risk, torch.stack([w, w / 9])))
             patch.setattr(objective, "_CHUNK_VALUES", 30)
-            patch.setattr(objective, "DENSE_VALUES", 100)
+            patch.setattr(objective, "_DENSE_BYTES", 800)
     assert_close(*found)
 
 
@@ -225,6 +227,11 @@ def assert_trains_as_dense(name):
 @pytest.mark.parametrize("name", TRAININGS)
 def test_a_training_is_that_of_the_dense_copy(name):
     assert_trains_as_dense(name)
+
+
+def test_sparse_rows_are_predicted_as_dense_ones():
+    result, new = train(LogisticRegression(), data_of(True), steps=9, engine="eager"), random_matrix(5, 9, 0.5)
+    pd.testing.assert_frame_equal(result.predict(sparse.coo_array(new)), result.predict(new))
 
 
 def test_so_it_is_in_chunks_and_agent_by_agent(small_chunks):

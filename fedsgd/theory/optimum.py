@@ -22,6 +22,7 @@ _PROBED_WEIGHTS = 2**23  # In all the points at which convexity is tested.
 _MATRIX_WORK = 2e10  # Rows × weights², for a Hessian from a design matrix.
 _AUTOGRAD_PENALTY = 100  # How much dearer one from autograd is.
 _PRODUCT_WORK = 2e10  # Rows × weights × Hessian-vector products, in one solve.
+_FEWEST_PRODUCTS = 10  # With fewer, it is not worth a start.
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,10 @@ class _Solver:
         self.start = torch.zeros(self.size, dtype=torch.float64)
         self.scale = max(abs(risk(self.start).item()), 1e-300)
         work = risk.rows * self.size**2 if self.size <= MATRIX_UP_TO else math.inf
-        # A dense product for one model waits on memory, so sparse work counts for less beside it.
+        # A dense product for one model waits on memory, so sparse work counts for less beside it. Without
+        # a penalty, wide data seldom has a minimum, and the larger budget would be spent in vain.
         row_work = risk.row_work(self.size)
-        self._row_work = row_work / 3 if row_work < self.size else row_work
+        self._row_work = row_work / 3 if row_work < self.size and risk.model.l2 else row_work
         self.form = linear_form(risk) if work <= _MATRIX_WORK else None
         self.forms_matrix = self.form is not None or work * _AUTOGRAD_PENALTY <= _MATRIX_WORK
 
@@ -144,7 +146,9 @@ class _Solver:
         return w, "" if self.risk.model.l2 or presses else "the least risk may be reached by many weights"
 
     def _smooth(self) -> tuple[Tensor, str]:
-        newton, initial = self._newton(), Curvature(self.risk, self.start).gradient.norm()
+        if (newton := self._newton()).budget < _FEWEST_PRODUCTS and not self.forms_matrix:
+            raise OutOfBudget
+        initial = Curvature(self.risk, self.start).gradient.norm()
         w, last_step = newton.minimise(self.start, accuracy=1e-16 * self.scale)
         point = Curvature(self.risk, w)
         if point.gradient.norm() > 1e-7 * initial + 1e-13 * self.scale:
