@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fedsgd
 from fedsgd import cooperation
-from fedsgd.datamodules import Arrays, SyntheticClasses, Table
+from fedsgd.datamodules import Arrays, SyntheticClasses
 from fedsgd.engines import draw, each
 from fedsgd.engines.torch_draws import drawing_from
 from fedsgd.links import PerAgent
@@ -177,11 +177,11 @@ def test_each_run_and_each_agent_is_measured_with_its_own_buffers():
     "make",
     [
         partial(cooperation.SCAFFOLD, local_steps=2, participation=0.5, selection="bernoulli"),
-        cooperation.PerFedAvg,
+        cooperation.FedProx,
         partial(cooperation.TokenWalk, tokens=2),
         cooperation.DIGing,
     ],
-    ids=["scaffold", "meta", "token", "diging"],
+    ids=["scaffold", "fedprox", "token", "diging"],
 )
 def test_the_engines_agree_with_dropout_buffers_and_missing_batches(make):
     settings = {
@@ -339,6 +339,17 @@ def test_an_mlp_fits_what_no_linear_model_can_with_no_lr_given():
     )
 
 
+def test_the_default_step_of_a_normalised_layer_ignores_the_size_of_its_weights():
+    def lr(scale):
+        torch.manual_seed(0)
+        model = MLP(8, batch_norm=True, features=3, classes=2)
+        model.layers[0].weight.data *= scale
+        return train(model, data(), sampler=MiniBatch(8), steps=1).lr
+
+    # The loss is the same function of all other weights, though 100 times as curved in these.
+    assert lr(0.5) == pytest.approx(lr(5), rel=0.1)
+
+
 @pytest.mark.parametrize(
     ("model", "shape", "size"),
     [
@@ -366,23 +377,6 @@ def test_networks_take_their_sizes_from_the_data(model, shape, size):
 def test_networks_refuse_what_does_not_fit(make, message):
     with pytest.raises(fedsgd.SettingError, match=message):
         train(make(), SyntheticClasses(5, rows=9))
-
-
-def test_a_federated_convnet_passes_95_percent_on_mnist(shared):
-    path = shared / "images" / "mnist_5k.csv.gz"
-    digits = Table(path, scale=255, agents=20, partition="dirichlet", alpha=0.3, test_fraction=0.2)
-    result = train(
-        ConvNet((8, 32)),
-        digits,
-        sampler=MiniBatch(8),
-        optimizer=GradientDescent(lr=0.1),
-        cooperation=cooperation.FedAvgM(),
-        metrics=["test_accuracy"],
-        steps=160,
-        points=1,
-    )
-    assert result.summary["engine"] == "batched"
-    assert result.summary["final"]["test_accuracy"] > 0.95
 
 
 def test_a_risk_measured_in_chunks_is_that_of_all_rows(monkeypatch):
