@@ -191,7 +191,7 @@ class FlatModel:
         return self._row_workloads[shape]
 
     def product_columns(self, features: SparseRows) -> int | None:
-        """By how many columns `forward` multiplies sparse features. None if it does anything else with them."""
+        """By how many columns `forward` multiplies sparse features. None if it needs them dense."""
         if (width := features.shape[1]) not in self._product_columns:
             self._product_columns[width] = self._tried_on(SparseRows(features.matrix[:2], features.dtype))
         return self._product_columns[width]

@@ -144,7 +144,8 @@ class SparseRows(Tensor, Unwatched):
         if name in _CASTS:
             after = func(torch.empty(1, dtype=self.dtype), *args, **kwargs)
             if after.is_cpu and after.is_floating_point():
-                return self if after.dtype == self.dtype else self._holding(self._numbers.to(after.dtype))
+                with torch._C._DisableFuncTorch():  # Its wrappers would hide the values from SciPy.
+                    return self if after.dtype == self.dtype else self._holding(self._numbers.to(after.dtype))
         return None
 
     @classmethod

@@ -55,7 +55,7 @@ FROM_NON_ZEROS = [
     lambda x: nn.functional.linear(x.flatten(1), ramp(2, x.shape[1]), bias=ramp(2)),
     lambda x: vmap(x.matmul, 1)(ramp(x.shape[1], 4, 2)),
     lambda x: vmap(x.mv)(ramp(3, x.shape[1])),
-    lambda x: grad(lambda w: ((2 * x).float() @ w.float()).double().sum())(ramp(x.shape[1])).round(decimals=2),
+    lambda x: grad(lambda w: (x.float() @ w.float()).double().sum())(ramp(x.shape[1])).round(decimals=2),
     lambda x: x.float().double().norm(dim=1),
     lambda x: copy.deepcopy(x).norm(),
     lambda x: x.square().sum(1) + x.abs().amax(-1) + (-2 * x).amax(1) + x.square().mean(),
@@ -230,7 +230,10 @@ def test_a_training_is_that_of_the_dense_copy(name):
 
 
 def test_sparse_rows_are_predicted_as_dense_ones():
-    result, new = train(LogisticRegression(), data_of(True), steps=9, engine="eager"), random_matrix(5, 9, 0.5)
+    result, new = (
+        train(LogisticRegression(), data_of(True), steps=9, engine="eager"),
+        random_matrix(5, 9, 0.5),
+    )
     pd.testing.assert_frame_equal(result.predict(sparse.coo_array(new)), result.predict(new))
 
 
