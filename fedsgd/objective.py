@@ -14,6 +14,8 @@ from torch.func import functional_call, vmap
 from fedsgd.engines import trees
 from fedsgd.engines.workload import Workload, workload_of
 from fedsgd.errors import SettingError
+from fedsgd.recompute import recomputed
+from fedsgd.sparse import SparseRows, chunks, dense
 
 T = TypeVar("T")
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -21,6 +23,12 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 _LIMB_SHIFTS = torch.arange(0, 64, 16)  # A whole number as four parts, each exact in float32.
 _CHUNK = 2**19  # Rows times models that are evaluated at once.
 _CHUNK_VALUES = 2**23  # And the most intermediate values that they may have.
+# In dense multiplications: one with a sparse matrix, and all else that an output and a weight cost.
+_SPARSE_COST, _OUTPUT_COST, _WEIGHT_COST = 4, 50, 20
+_EXPANDING_COST = 10  # And making one value of a sparse row dense.
+# Of a chunk of sparse rows made dense. glibc keeps freed blocks of up to 32 MiB in its heap, where
+# the small results between them would stop it from using them again.
+_DENSE_BYTES = 36 * 2**20
 
 
 def split(w: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
@@ -95,6 +103,7 @@ class FlatModel:
         self.size = sum(shape.numel() for shape in self.shapes)
         self.dtype = next(iter(trainable.values())).dtype
         self._row_workloads: dict[torch.Size, Workload] = {}
+        self._product_columns: dict[int, int | None] = {}
 
     @property
     def l2(self) -> float:
@@ -181,6 +190,20 @@ class FlatModel:
             self._row_workloads[shape] = Workload(*(b - a for a, b in zip(two, three, strict=True)))
         return self._row_workloads[shape]
 
+    def product_columns(self, features: SparseRows) -> int | None:
+        """By how many columns `forward` multiplies sparse features. None if it needs them dense."""
+        if (width := features.shape[1]) not in self._product_columns:
+            self._product_columns[width] = self._tried_on(SparseRows(features.matrix[:2], features.dtype))
+        return self._product_columns[width]
+
+    def _tried_on(self, trial: SparseRows) -> int | None:
+        try:
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                copy_of(self.module)(trial)
+        except Exception:  # What a model cannot do with sparse rows, it may with dense ones.
+            return None
+        return None if trial.uses["copies"] else trial.uses["columns"]
+
     def loss(self, output: Any, targets: Tensor) -> Tensor:
         return (self._loss or self.module.loss)(output, targets)  # type: ignore[operator]
 
@@ -225,12 +248,14 @@ class Risk:
         equal = weights is None or bool(weights.max() - weights.min() <= 1e-14 * weights.max())
         self.weights = None if weights is None or equal else weights.to(model.dtype)
         self.rows = len(targets)
+        if isinstance(self.features, SparseRows):
+            model.product_columns(self.features)  # Now, since a model cannot be tried out under vmap.
 
     def on_rows(self, rows: Tensor) -> "Risk":
         """The same risk on some of the rows, which then count equally."""
         return Risk(self.model, self.features[rows], self.targets[rows])
 
-    def within(self, rows: Tensor) -> "Risk":
+    def within(self, rows: Tensor | slice) -> "Risk":
         """The same risk on some of the rows, which keep their weights relative to each other."""
         shares = self.row_shares()[rows]
         return Risk(self.model, self.features[rows], self.targets[rows], shares / shares.sum())
@@ -252,11 +277,40 @@ class Risk:
         return max(self.features.shape[1:].numel(), self.model.row_workload(self.features).values)
 
     @property
+    def _needs_dense_chunks(self) -> bool:
+        return isinstance(self.features, SparseRows) and self.model.product_columns(self.features) is None
+
+    def row_work(self, if_dense: int) -> int:
+        """The cost of a row, in multiplications, given what it would be if the rows were dense."""
+        features = self.features
+        if not isinstance(features, SparseRows):
+            return if_dense
+        if (columns := self.model.product_columns(features)) is None:
+            return if_dense + _EXPANDING_COST * features.shape[1]
+        saved = columns * (features.shape[1] - _SPARSE_COST * features.matrix.nnz / self.rows - _OUTPUT_COST)
+        return min(if_dense, max(1, round(if_dense - saved + _WEIGHT_COST * self.model.size / self.rows)))
+
+    @property
     def rows_at_once(self) -> int:
-        return max(1, _CHUNK_VALUES // max(1, self.model.row_workload(self.features).values))
+        rows = _CHUNK_VALUES // max(1, self.model.row_workload(self.features).values)
+        if self._needs_dense_chunks:
+            rows = min(rows, -(-_DENSE_BYTES // (self.features.shape[1] * self.features.itemsize)))
+        return max(1, rows)
+
+    def _by_chunks(self, function: Callable[[slice, Tensor], T], w: Tensor, parts: list[slice]) -> list[T]:
+        """For sparse rows, a derivative must not keep what all the chunks made of them."""
+        if isinstance(self.features, SparseRows) and len(parts) > 1:
+            return [recomputed(partial(function, rows), w) for rows in parts]
+        return [function(rows, w) for rows in parts]
+
+    def _inputs(self, features: Tensor) -> Tensor:
+        return dense(features) if self._needs_dense_chunks else features
+
+    def _chunk_output(self, rows: slice, w: Tensor) -> Any:
+        return self.model.output(w, self._inputs(self.features[rows]))
 
     def output(self, w: Tensor) -> Any:
-        outputs = [self.model.output(w, rows) for rows in self.features.split(self.rows_at_once)]
+        outputs = self._by_chunks(self._chunk_output, w, chunks(self.features.shape, self.rows_at_once))
         if len(outputs) == 1:
             return outputs[0]
         leaves = zip(*(trees.flatten(output).values() for output in outputs), strict=True)
@@ -276,12 +330,12 @@ class Risk:
 
     def mean_loss(self, w: Tensor) -> Tensor:
         if self.rows <= self.rows_at_once:
-            return self.model.at(w, lambda: self._loss_of(self.model.module(self.features)))
-        shares, chunks = self.row_shares(), torch.arange(self.rows).split(self.rows_at_once)
-        losses = [
-            shares[rows].sum() * self.within(rows).mean_loss(w) for rows in chunks if shares[rows].any()
-        ]
-        return torch.stack(losses).sum()
+            features = self._inputs(self.features)
+            return self.model.at(w, lambda: self._loss_of(self.model.module(features)))
+        shares = self.row_shares()
+        parts = [rows for rows in chunks(self.features.shape, self.rows_at_once) if shares[rows].any()]
+        losses = self._by_chunks(lambda rows, w: self.within(rows).mean_loss(w), w, parts)
+        return torch.stack([shares[rows].sum() * x for rows, x in zip(parts, losses, strict=True)]).sum()
 
     def penalty(self, w: Tensor) -> Tensor:
         return self.model.l2 / 2 * w[..., : self.model.size].square().sum(-1)

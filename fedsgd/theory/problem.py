@@ -167,6 +167,11 @@ class Problem:
             self.model.size, self.evaluated.row_workload(self.precise.examples().features).multiplications
         )
 
+    @property
+    def measuring_work(self) -> int:
+        """The same where all rows are measured at once, which is less if they are sparse."""
+        return self.risk.row_work(self.row_work) if isinstance(self.precise, Rows) else self.row_work
+
     def suits(self, sampler: Sampler) -> bool:
         """Prepare another sampler, and say whether it weighs the rows in the same way."""
         sampler.prepare(self.source.sizes if isinstance(self.source, Rows) else None)

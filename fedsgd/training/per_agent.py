@@ -1,7 +1,7 @@
 """What is measured for each agent apart, with the model that it would put to use, on its own rows."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 
 import torch
@@ -9,10 +9,12 @@ from torch import Tensor
 
 from fedsgd.data import Rows
 from fedsgd.objective import Risk, over_rows
+from fedsgd.sparse import SparseRows
 from fedsgd.training.metrics import CurveMetric, share_right
 from fedsgd.training.setup import Setup
 
 _CHUNK = 2**22  # About the numbers that are held at once.
+_DENSE_HOLDING = 2**17  # An agent's sparse rows are worked on apart if they have more values than this.
 
 
 class _Holdings:
@@ -29,24 +31,30 @@ class _Holdings:
         own.rows, own.weights = len(shares), shares / shares.sum() if self._is_weighted else None
         return over_rows(partial(function, own), stack)
 
+    def _of_size(
+        self, function: Callable[[Risk, Tensor], Tensor], weights: Tensor, size: int
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Groups of the agents that have this many rows, and their values as (agents, n, …)."""
+        risk, each_model = self.risk, size * self.risk.row_values + self.risk.model.size
+        stays_sparse = isinstance(risk.features, SparseRows) and size * risk.row_values > _DENSE_HOLDING
+        together = 1 if stays_sparse else max(1, _CHUNK // (each_model * len(weights)))
+        for agents in (self.sizes == size).nonzero()[:, 0].split(together):
+            rows = self._order[self._starts[agents, None] + torch.arange(size)]
+            if stays_sparse:
+                own = risk.within(rows[0]) if self._is_weighted else risk.on_rows(rows[0])
+                yield agents, own.for_each(partial(function, own), weights[:, agents[0]])[None]
+                continue
+            held = risk.features[rows], risk.targets[rows], self._shares[rows]
+            parts = (part[:, agents].transpose(0, 1) for part in weights.split(max(1, _CHUNK // each_model)))
+            yield agents, torch.cat([over_rows(partial(self._own, function), x, *held) for x in parts], dim=1)
+
     @torch.no_grad()
     def apply(self, function: Callable[[Risk, Tensor], Tensor], weights: Tensor) -> Tensor:
         """`function(own risk, w)` as (n, agents, …), from weights (n, models, size). NaN without rows."""
         risk, results = self.risk, None
         weights = weights.to(risk.model.dtype).expand(-1, self.agents, -1)
         for size in self.sizes[self.sizes > 0].unique().tolist():
-            each_model = size * risk.row_values + risk.model.size
-            together = max(1, _CHUNK // (each_model * len(weights)))
-            for agents in (self.sizes == size).nonzero()[:, 0].split(together):
-                rows = self._order[self._starts[agents, None] + torch.arange(size)]
-                held = risk.features[rows], risk.targets[rows], self._shares[rows]
-                values = torch.cat(
-                    [
-                        over_rows(partial(self._own, function), part[:, agents].transpose(0, 1), *held)
-                        for part in weights.split(max(1, _CHUNK // each_model))
-                    ],
-                    dim=1,
-                )
+            for agents, values in self._of_size(function, weights, size):
                 if results is None:
                     results = values.new_full((self.agents, *values.shape[1:]), torch.nan)
                 results[agents] = values

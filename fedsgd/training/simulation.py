@@ -107,7 +107,9 @@ class Simulation:
         )
 
     def _budget_metrics(self) -> None:
-        self.curves.thin_out(self.recipe.runs * self._models, self.problem.row_work, self._expected_seconds())
+        self.curves.thin_out(
+            self.recipe.runs * self._models, self.problem.measuring_work, self._expected_seconds()
+        )
         if self.curves.stride > 1:
             self.notes.append(
                 f"Metrics that read all the data are measured at one logged point in {self.curves.stride}."
