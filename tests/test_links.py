@@ -156,6 +156,13 @@ def test_the_engines_agree_on_stacked_links(make):
         assert_same_weights(first, other)
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_top_k_keeps_the_first_of_equal_sizes(engine):
+    x = torch.tensor([1.0, -2, 0, 2, 3, -2] * 8)
+    kept = run_on(engine, lambda x: TopK(10).compress(x, None), x)[0]
+    assert kept.nonzero()[:, 0].tolist() == [1, 3, *range(4, 48, 6)]
+
+
 def test_feedback_closes_the_gap_that_top_k_leaves():
     def distance(feedback, lr):
         result = fit(Centralized(), lr, compression=TopK(1, feedback=feedback), steps=int(200 / lr))

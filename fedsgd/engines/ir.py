@@ -315,6 +315,14 @@ class Graph:
         args = base, self.broadcast(offsets, values.shape), self.cast(values, base.dtype)
         return self.add("scatter", args, base.shape, base.dtype, (tuple(strides), add))
 
+    def stored(self, carry: Node, value: Node) -> Node:
+        """What a loop's body yields for this carry, such that a back end can write it over the old value."""
+        new = unshaped(value)
+        is_stored = new is carry or (
+            new.region is self.region and new.op in ("pointwise", "scatter", "result")
+        )
+        return new if is_stored else self.add("pointwise", (new,), new.shape, new.dtype, ("cast",))
+
     def checked_index(self, index: Node, size: int, wrap: bool = False) -> Node:
         """An int64 index that is certain to lie in 0 … size − 1. With `wrap`, -1 is the last."""
         index = self.cast(index, torch.int64)

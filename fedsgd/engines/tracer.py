@@ -85,12 +85,7 @@ class Tracer(Machine):
             region.carries = [self.graph.add("carry", (), x.shape, x.dtype, i) for i, x in enumerate(starts)]
             after = body(self._index(), trees.rebuild(carry, map(self.recorder.placeholder, region.carries)))
             for old, leaf in zip(region.carries, trees.flatten(after).values(), strict=True):
-                new = unshaped(self.node(leaf))
-                # A back end can then write each new value straight over the old one.
-                stored = new is old or (new.region is region and new.op in ("pointwise", "scatter", "result"))
-                region.yields.append(
-                    new if stored else self.graph.add("pointwise", (new,), new.shape, new.dtype, ("cast",))
-                )
+                region.yields.append(self.graph.stored(old, self.node(leaf)))
             self.watch.check()
         owner = self.graph.add("loop", (turns, *starts), (), torch.bool, region)
         return self._results(owner, carry, [start.shape for start in starts])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedsgd import checks
-from fedsgd.engines import Draw
+from fedsgd.engines import Draw, when
 from fedsgd.errors import SettingError
 from fedsgd.samplers.subsets import shuffled
 
@@ -68,20 +68,21 @@ class _Sparse(Compression):
     def quality(self, size: int) -> float:
         return self.scalars(size) / size
 
-    def kept(self, x: Tensor, count: int, draw: Draw) -> Tensor:
-        raise NotImplementedError
-
-    def compress(self, x: Tensor, draw: Draw) -> Tensor:
-        places = self.kept(x, self.scalars(len(x)), draw)
-        return torch.zeros_like(x).scatter(0, places, x.gather(0, places))
-
 
 class TopK(_Sparse):
     """The k largest magnitudes, and their places. Of equal ones, the first are kept."""
 
-    def kept(self, x: Tensor, count: int, draw: Draw) -> Tensor:
+    def compress(self, x: Tensor, draw: Draw) -> Tensor:
         # topk would break ties in a way that differs from one engine to another.
-        return x.abs().sort(stable=True, descending=True).indices[:count]
+        count, sizes = self.scalars(len(x)), x.abs()
+        edge = sizes.kthvalue(len(x) + 1 - count).values
+        is_kept = ~(sizes < edge)
+
+        def first_of_equals(_: Tensor) -> Tensor:
+            is_edge = sizes == edge
+            return is_kept & ~(is_edge & (is_edge.cumsum(0) > count - (sizes > edge).sum()))
+
+        return torch.where(when(is_kept.sum() > count, first_of_equals, is_kept), x, 0)
 
     def bits(self, size: int, precision: int) -> float:
         """The places go as a list or as a mask, whichever is shorter."""
@@ -94,8 +95,9 @@ class RandK(_Sparse):
 
     is_scalable = True
 
-    def kept(self, x: Tensor, count: int, draw: Draw) -> Tensor:
-        return shuffled(torch.arange(count), len(x), draw.words())
+    def compress(self, x: Tensor, draw: Draw) -> Tensor:
+        places = shuffled(torch.arange(self.scalars(len(x))), len(x), draw.words())
+        return torch.zeros_like(x).scatter(0, places, x.gather(0, places))
 
     def bits(self, size: int, precision: int) -> float:
         return self.scalars(size) * precision

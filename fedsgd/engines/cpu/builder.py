@@ -85,7 +85,10 @@ class Value:
 
     def select(self, then: Value | float, otherwise: Value) -> Value:
         otherwise, then = self.builder.alike(otherwise, then, lanes=self.lanes)
-        return self.builder.value(f"select {self}, {then}, {otherwise}", then.kind, then.lanes)
+        # LLVM would turn some into branches, which random data defeats.
+        return self.builder.value(
+            f"select {self}, {then}, {otherwise}, !unpredictable !{{}}", then.kind, then.lanes
+        )
 
     def convert(self, instruction: str, kind: str) -> Value:
         target = Value(self.builder, "", kind, self.lanes)
