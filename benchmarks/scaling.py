@@ -31,6 +31,11 @@ CASES: dict[str, tuple[int, int, Callable[[int], dict[str, Any]]]] = {
         10**6,
         lambda size: _job(2, agents=size, cooperation=Federated(10, 100 / size), steps=10**5),
     ),
+    "the same, without metrics": (
+        10**5,
+        10**6,
+        lambda size: _job(2, agents=size, cooperation=Federated(10, 100 / size), steps=10**5, metrics=[]),
+    ),
     "agents of Diffusion": (
         10**4,
         10**5,

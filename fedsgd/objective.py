@@ -4,6 +4,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -345,6 +346,12 @@ class Risk:
 
     @torch.no_grad()
     def for_each(self, function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
-        """A scalar function of w for every row of `stack`, a few rows at a time to bound memory."""
+        """A function of w for every row of `stack`, a few rows at a time to bound memory."""
         at_once = max(1, min(_CHUNK, self.rows_at_once) // self.rows)
-        return torch.cat([over_rows(function, chunk) for chunk in stack.to(self.model.dtype).split(at_once)])
+        parts = (over_rows(function, chunk.to(self.model.dtype)) for chunk in stack.split(at_once))
+        # Small results that are kept among large temporaries would stop the allocator from reusing those.
+        first = next(parts)
+        values = first.new_empty((len(stack), *first.shape[1:]))
+        for room, part in zip(values.split(at_once), chain([first], parts), strict=True):
+            room.copy_(part)
+        return values

@@ -6,10 +6,11 @@ from quadratics import AGENTS, FEATURES, L2, OPTIMUM, OWNERS, TARGETS, P, fit
 
 from fedsgd import SettingError
 from fedsgd.cooperation import Alone, Diffusion, Federated, PerFedAvg
-from fedsgd.datamodules import BreastCancer
+from fedsgd.datamodules import BreastCancer, SyntheticLinear
 from fedsgd.models import LogisticRegression
 from fedsgd.optim import GradientDescent
 from fedsgd.samplers import MiniBatch
+from fedsgd.training import curves
 
 
 def test_the_metrics_of_a_network_match_its_weights(tmp_path):
@@ -64,3 +65,17 @@ def test_each_agent_is_tested_on_its_own_rows(cooperation):
 def test_a_metric_that_does_not_apply_says_why(name, reason):
     with pytest.raises(SettingError, match=reason):
         fit(Federated(), metrics=[name])
+
+
+def test_a_sample_of_many_agents_stands_for_all_and_the_run_says_so(monkeypatch):
+    def run():
+        return train(
+            data=SyntheticLinear(2, agents=400, rows=3), cooperation=Alone(), steps=5, metrics=["risk", "msd"]
+        )
+
+    whole = run()
+    monkeypatch.setattr(curves, "MEASURING_SECONDS", 1e-9)
+    sampled = run()
+    assert any("means over 100 agents" in note for note in sampled.summary["notes"])
+    assert sampled.summary["final"]["msd"] == whole.summary["final"]["msd"]
+    assert sampled.summary["final"]["risk"] == pytest.approx(whole.summary["final"]["risk"], rel=0.15)

@@ -3,13 +3,16 @@
 import math
 
 import pandas as pd
+import torch
 from torch import Tensor
 from torchmetrics import MetricCollection
 
+from fedsgd.engines.randomness import setup_generator
 from fedsgd.training.metrics import CurveMetric, ExcessRisk, MeanRisk
 from fedsgd.training.regret import Regret
 
 MEASURING_SECONDS = 2.0
+_FEWEST_SAMPLED = 100
 
 
 def _collection(metrics: dict[str, CurveMetric]) -> MetricCollection:
@@ -37,11 +40,20 @@ class Curves:
         )
         self._costly = _collection({name: metric for name, metric in metrics.items() if metric.rows})
 
-    def thin_out(self, models: int, size: int, training_seconds: float) -> None:
-        """Keep measuring within its budget. Costs are estimated, not timed, so a run repeats exactly."""
+    def thin_out(self, runs: int, models: int, size: int, training_seconds: float) -> int:
+        """Keep measuring within its budget, and give the number of each run's models that are measured.
+
+        Costs are estimated, not timed, so a run repeats exactly.
+        """
         rows = sum(self.metrics[group[0]].rows for group in self._costly.compute_groups.values())
-        seconds = len(self.steps) * models * rows * (5 + 0.08 * size) * 1e-9
-        self.stride = max(1, math.ceil(seconds / max(MEASURING_SECONDS, training_seconds)))
+        seconds, budget = runs * rows * (5 + 0.08 * size) * 1e-9, max(MEASURING_SECONDS, training_seconds)
+        # Every agent's model on every agent's rows would grow as the square of the agents.
+        sampled = min(models, max(_FEWEST_SAMPLED, int(budget / seconds))) if seconds else models
+        agents = setup_generator(0, "measured agents").choice(models, sampled, replace=False)
+        for metric in self._costly.values():
+            metric.sampled_agents = torch.from_numpy(agents) if sampled < models else None
+        self.stride = max(1, math.ceil(len(self.steps) * sampled * seconds / budget))
+        return sampled
 
     def record(
         self, weights: Tensor, regrets: Tensor | None, buffers: Tensor | None = None

@@ -28,6 +28,8 @@ class CurveMetric(Metric):
     rows = 0
     #: Whether it calls the model. If that changes its buffers, each row of weights then goes on with them.
     calls_model = False
+    #: The agents whose mean stands for that of all, where training finds all of them too costly.
+    sampled_agents: Tensor | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,6 +41,8 @@ class CurveMetric(Metric):
 
     def measure_together(self, weights: Tensor) -> Tensor:
         """One value for each matrix of weights (n, models, size). Override it to compare agents."""
+        if self.sampled_agents is not None and weights.shape[1] > 1:
+            weights = weights[:, self.sampled_agents]
         return self.measure(weights.flatten(0, 1)).double().reshape(weights.shape[:-1]).mean(-1)
 
     def update(self, weights: Tensor, buffers: Tensor | None = None) -> None:

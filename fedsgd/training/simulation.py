@@ -107,13 +107,18 @@ class Simulation:
         )
 
     def _budget_metrics(self) -> None:
-        self.curves.thin_out(
-            self.recipe.runs * self._models, self.problem.measuring_work, self._expected_seconds()
-        )
-        if self.curves.stride > 1:
+        sizes = self.recipe.runs, self._models, self.problem.measuring_work
+        if (sampled := self.curves.thin_out(*sizes, self._expected_seconds())) < self._models:
             self.notes.append(
-                f"Metrics that read all the data are measured at one logged point in {self.curves.stride}."
+                f"Metrics that read all the data are means over {sampled:,} agents, picked at random."
             )
+        if (stride := self.curves.stride) > 1:
+            points = (
+                "the first and the last point"
+                if stride >= len(self.curves.steps) - 1
+                else f"one logged point in {stride}"
+            )
+            self.notes.append(f"Metrics that read all the data are measured at {points}.")
         if self.curves.excess and not self.curves.excess.is_exact:
             self.notes.append(f"Each step's share of the regret is estimated from {SAMPLED_ROWS} fresh rows.")
         if any(metric.rows for metric in self.curves.metrics.values()) and not self.problem.is_exact:
