@@ -20,8 +20,18 @@ from sanitizer import sanitize
 from test_operations import CASES, random_pair
 from test_python_state import LIFTED
 
-from fedsgd import DivergenceError
-from fedsgd.cooperation import MCSAG, Alone, Centralized, DIGing, Federated, TokenWalk
+from fedsgd import DivergenceError, links
+from fedsgd.cooperation import (
+    MCSAG,
+    Alone,
+    Centralized,
+    Diffusion,
+    DIGing,
+    FedAdam,
+    Federated,
+    PerFedAvg,
+    TokenWalk,
+)
 from fedsgd.datamodules import Autoregression, Preferences, SyntheticClasses
 from fedsgd.engines import Table, draw, each, loop, when
 from fedsgd.engines.fused import FusedEngine
@@ -33,7 +43,7 @@ from fedsgd.engines.primitives import machine
 from fedsgd.errors import FedSGDError
 from fedsgd.models import LinearRegression, Ranking, SoftmaxRegression
 from fedsgd.optim import GradientDescent, MirrorDescent
-from fedsgd.samplers import Bernoulli, MiniBatch, Queue
+from fedsgd.samplers import Bernoulli, MiniBatch, Queue, Shuffled
 
 jit = pytest.importorskip("fedsgd.engines.gpu.jit")
 
@@ -135,6 +145,46 @@ def test_kinked_combinations_agree_step_by_step_from_equal_states(row):
 )
 def test_dependent_data_agrees(make):
     assert_gpu_agrees(make, runs=2)
+
+
+LINKED = {
+    "server": lambda: {
+        "cooperation": FedAdam(participation=0.7, selection="weighted", staleness=1),
+        "compression": links.TopK(2),
+        "fusion": links.Median(),
+    },
+    "graph": lambda: {
+        "cooperation": Diffusion(),
+        "channel": links.Channel(0.3, 0.01),
+        "fusion": links.Median(),
+    },
+    "private": lambda: {
+        "cooperation": Federated(participation=0.7, selection="bernoulli"),
+        "privacy": links.PerSample(),
+        "compression": links.QSGD(),
+    },
+    "central": lambda: {"privacy": links.PerAgent(), "compression": links.RandK(2), "sampler": Shuffled(2)},
+    "choco": lambda: {"cooperation": DIGing(), "compression": links.TopK(2), "attack": links.ALIE()},
+    "meta": lambda: {
+        "cooperation": PerFedAvg(selection="markov", participation=0.9),
+        "fusion": links.Krum(0),
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"), in_layouts(LINKED, ["agents", "runs", "tiles"]), indirect=["layout"]
+)
+def test_links_agree(name, layout):
+    assert_gpu_agrees(LINKED[name], runs=2, steps=40 if REAL else 2)
+
+
+@pytest.mark.parametrize("layout", some(["runs", "tiles"], 2), indirect=True)
+def test_ordering_agrees(layout):
+    x = torch.randn(34, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    assert_right_in_every_lane(
+        lambda x: (*x.sort(), *x.topk(3), x[:32].view(4, 8).sort(0).values, x.cumsum(0)), x
+    )
 
 
 @pytest.mark.parametrize("name", some(table.STOCK, 7))

@@ -1,5 +1,7 @@
 """The compiled primitives against their eager definitions."""
 
+import multiprocessing
+
 import pytest
 import torch
 from helpers import assert_batches_right, assert_compiles_right, run_on
@@ -126,3 +128,20 @@ def test_a_bad_cache_does_no_harm(damage, tmp_path, monkeypatch):
         assert run_on("fused", lambda x: x * 3, torch.tensor(2)).item() == 6
         for file in tmp_path.glob("cache/*"):
             file.write_bytes(file.read_bytes()[:100])
+
+
+def test_processes_that_start_together_share_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDSGD_CACHE", str(tmp_path))
+    jit._load.cache_clear()
+    context = multiprocessing.get_context("fork")
+    together = context.Barrier(4)
+
+    def triple():
+        together.wait()
+        assert run_on("fused", lambda x: x * 3, torch.tensor(2)).item() == 6
+
+    processes = [context.Process(target=triple) for _ in range(4)]
+    for act in (context.Process.start, context.Process.join):
+        list(map(act, processes))
+    assert [process.exitcode for process in processes] == [0] * 4
+    assert [file.suffix for file in tmp_path.iterdir()] == [".kernel"]

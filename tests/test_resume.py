@@ -238,7 +238,7 @@ def test_any_other_change_is_refused_by_name_and_changes_no_file(tmp_path):
         ({"privacy": links.PerSample()}, "privacy was the default, and is now PerSample"),
         ({"data": edited(117, 1)}, "The data is not what it was"),
         ({"data": edited(5, 3)}, "The data is not what it was"),
-        ({"model": started}, "model.features was the default"),
+        ({"model": started}, "model.features was None"),
         ({"seed": 1}, "seed was 0"),
         ({"engine": "batched"}, "engine was eager"),
         ({"steps": 3}, "It has taken 4 steps"),
