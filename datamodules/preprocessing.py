@@ -119,12 +119,26 @@ class Preprocessing:
             wanted=self.columns,
             markers=Markers(self.missing, self.usual_missing),
             keep_blank=True,  # Leaving one out would put all later predictions beside the wrong rows.
+            headerless=not self.has_header,
         )
+        if (
+            sheet.separator == "," and "decimal" not in layout
+        ):  # The training's comma would make 2.125 thousands.
+            sheet.decimal = None
         sheet.refuse_totals()
+        if self.fill is None and sheet.unit == "line":
+            for row, cells in enumerate(zip(*sheet.columns, strict=True)):
+                if not any(str(cell).strip() for cell in cells):
+                    raise sheet.error(
+                        "is empty. Remove it, so that each prediction lines up with its row", row
+                    )
         lacks_target = len(sheet.columns) == self.width - 1
-        if lacks_target and sheet.header is None and self.has_header and len(self.places) < self.width - 1:
+        is_doubtful = len(self.places) < self.width - 1 or (
+            sheet.ends_empty and self.target_place < self.width - 1
+        )
+        if lacks_target and is_doubtful and (sheet.header is None or not self.has_header):
             raise sheet.error(
-                "has no header and one column too few, and which one is not clear; add a header"
+                "has one column too few, and it is not clear which. Give them all; the target may be NA"
             )
         places = [place - (lacks_target and place > self.target_place) for place in self.places]
         places = sheet.matching(self.columns if self.has_header else None, places, self.width - lacks_target)

@@ -51,6 +51,25 @@ def _refuse_doubtful_levels(title: str, labels: np.ndarray) -> None:
     refuse_look_alikes(f"values of column {title!r}", levels, "list the column in data.categorical")
 
 
+def _refuse_respelled_codes(title: str, labels_by_sheet: list[np.ndarray]) -> None:
+    """A spreadsheet saves the code 01 as 1, and the two would count as different ones."""
+    known: dict[float, set[str]] = {}
+    for labels in labels_by_sheet:
+        own: dict[float, set[str]] = {}
+        texts = in_order(labels)
+        for text, number in zip(
+            texts, pd.to_numeric(np.array(texts, dtype=object), errors="coerce"), strict=True
+        ):
+            if abs(number) < 2**53:
+                own.setdefault(number, set()).add(text)
+        for number, spellings in own.items():
+            if known.setdefault(number, spellings).isdisjoint(spellings):
+                raise SettingError(
+                    f"Column {title!r} has {min(known[number])!r} in one file and {min(spellings)!r} in "
+                    "another; spell them alike"
+                )
+
+
 class Records:
     """All sheets end to end. Columns are named by their place in `model`, which the others must fit."""
 
@@ -78,6 +97,8 @@ class Records:
     def _field(self, place: int, columns: list[Column], as_text: bool) -> Field:
         advice = " If the column holds categories, list it in data.categorical."
         values = [column.labels() if as_text else column.numbers(advice) for column in columns]
+        if as_text and len(values) > 1:
+            _refuse_respelled_codes(self._model.titles[place], values)
         markers = dict.fromkeys(marker for column in columns for marker in column.markers_found())
         return Field(self._model.titles[place], np.concatenate(values), [*markers])
 

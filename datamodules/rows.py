@@ -1,6 +1,7 @@
 """Real data: from arrays, and a set that ships with scikit-learn."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,15 @@ from fedsgd import checks
 from fedsgd.data import RowData, Rows
 from fedsgd.data.storage import checked_features, dense_chunks
 from fedsgd.errors import SettingError
+
+from .sheets.arrays import titles_of
+
+
+def _require_titles(name: str, table: Any, titles: list[str] | None) -> None:
+    if titles and titles_of(table) not in (None, titles):
+        raise SettingError(
+            f"{name} must have the training rows' columns, in their order: {str(titles)[:300]}"
+        )
 
 
 class Arrays(RowData):
@@ -47,12 +57,18 @@ class Arrays(RowData):
 
     def read(self) -> dict[str, Any]:
         names = [prefix + name for prefix in ("", "test_") for name in ("features", "targets", "agent_ids")]
+        _require_titles("data.test_features", self.test_features, titles_of(self.features))
         return {name: getattr(self, name) for name in names}
+
+    def create(self, agents: int | None, seed: int) -> Rows:
+        rows, titles = super().create(agents, seed), titles_of(self.features)
+        return replace(rows, report=lambda model, w: {"columns": titles}) if titles else rows
 
     @staticmethod
     def features_of(summary: dict[str, Any], rows: Any) -> Iterable[Tensor]:
         if isinstance(rows, str | Path):
             raise SettingError("The run was trained on arrays, so give its predict an array, from Python")
+        _require_titles("rows", rows, summary.get("columns"))
         features, shape = checked_features("rows", rows), summary.get("sizes", {}).get("shape")
         if shape and list(features.shape[1:]) != shape:
             raise SettingError(f"Each row must have the shape {tuple(shape)}, not {features.shape[1:]}")

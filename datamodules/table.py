@@ -18,7 +18,7 @@ from .holders import Holders
 from .labels import Values, coded, refuse_new_labels
 from .preprocessing import Preprocessing
 from .records import Field, Records
-from .sheets import Layout, Markers, Sheet, listed, open_sheet, text_of
+from .sheets import Layout, Markers, Sheet, listed, open_sheet, position, text_of
 
 Columns = Sequence[int | str] | int | str
 
@@ -197,6 +197,18 @@ class Table(RowData):
             shape=[*shape] if len(shape) > 1 else None,
         )
 
+    def _require_like(self, model: Sheet, sheet: Sheet, plan: Preprocessing) -> None:
+        """Otherwise the order of the files would decide the target and the features."""
+        if sheet.header is None or sheet is model:
+            return
+        if position(self.target) is not None and sheet.place(self.target) != sheet.titled(plan.target):
+            raise sheet.error(
+                f"has its columns in another order than {model.origin}; give data.target by title"
+            )
+        extra = [x for x in sheet.titles if not model.has_title(x) and not x.startswith("Unnamed: ")]
+        if extra and self.columns is None:
+            raise sheet.error(f"has the column {extra[0]!r}, which {model.origin} lacks; give data.columns")
+
     def _features(self, records: Records, plan: Preprocessing) -> list[Field]:
         """An empty column would leave no row whole, so the plan loses it, unless it was asked for."""
         found = {place: records.field(place) for place in plan.places}
@@ -223,6 +235,8 @@ class Table(RowData):
         model = next((sheet for sheet in sheets if sheet.header is not None), sheets[0])
         agent = None if self.agent_column is None else model.place(self.agent_column)
         plan = self._plan(model, agent)
+        for sheet in sheets:
+            self._require_like(model, sheet, plan)
         records = Records(sheets, test_sheets, model, plan, {model.place(x) for x in self.categorical})
         fields, target = self._features(records, plan), records.field(plan.target_place)
         holders = Holders(records, agent)

@@ -223,3 +223,9 @@ def test_the_command_line_sweeps_a_graphs_parameter(tmp_path):
     main(["train", *flags.split(), "--out", str(tmp_path)])
     summaries = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("*/summary.json"))]
     assert [summary["graph"]["edges"] for summary in summaries] == [12, 36]
+
+
+def test_a_spreadsheets_error_is_no_comment(tmp_path):
+    (tmp_path / "edges.csv").write_text("# Made by hand\n1,2\n#REF!,3\n2,3\n")
+    with pytest.raises(SettingError, match="line 3"):
+        graphs.combination_matrix(tmp_path / "edges.csv")

@@ -23,13 +23,23 @@ from quadratics import (
 from scipy import optimize, stats
 
 from fedsgd import SettingError
-from fedsgd.cooperation import SCAFFOLD, Alone, Centralized, Federated, LeastSquaresFusion, TokenWalk
+from fedsgd.cli.build import build_part
+from fedsgd.cooperation import (
+    SCAFFOLD,
+    Alone,
+    Centralized,
+    Diffusion,
+    Federated,
+    LeastSquaresFusion,
+    TokenWalk,
+)
 from fedsgd.datamodules import Arrays, SyntheticLinear
 from fedsgd.engines import draw
 from fedsgd.links import (
     ALIE,
     QSGD,
     Channel,
+    Fusion,
     GeometricMedian,
     InnerProduct,
     Krum,
@@ -374,3 +384,73 @@ class Silent(Federated):
 def test_links_that_make_no_sense_are_refused(cooperation, parts, message):
     with pytest.raises(SettingError, match=message):
         fit(cooperation, steps=2, **{"sampler": FullBatch()} | parts)
+
+
+class PlainMedian(Fusion):
+    def fuse(self, changes, weights):
+        return changes.median(0).values
+
+
+class Scalar(Fusion):
+    def fuse(self, changes, weights):
+        return changes.median()
+
+
+class Remembering(TopK):
+    def compress(self, x, draw):
+        self.last = x
+        return super().compress(x, draw)
+
+
+class Counting(Federated):
+    rounds = 0
+
+    def step(self, w, state):
+        self.rounds += 1
+        return super().step(w, state)
+
+
+class OnlyWeights(Federated):
+    def step(self, w, state):
+        return w
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: (Diffusion("star"), {"fusion": PlainMedian()}), "would count their rows of zeros"),
+        (lambda: (Federated(), {"fusion": PlainMedian(), "channel": Channel(0.1)}), "rows of zeros"),
+        (lambda: (Centralized(), {"fusion": PlainMedian(), "sampler": Bernoulli(0.5)}), "rows of zeros"),
+        (lambda: (OwnFusion(selection="bernoulli", participation=0.5), {}), "rows of zeros"),
+        (lambda: (Federated(), {"fusion": Scalar()}), r"vector of 4 numbers, not the shape \(\)"),
+        (lambda: (Federated(), {"compression": Remembering(1)}), r"changes compression\.last"),
+        (lambda: (Counting(), {"runs": 2}), r"changes cooperation\.rounds"),
+        (lambda: (OnlyWeights(), {}), "both w and the state"),
+    ],
+)
+def test_a_users_part_that_would_be_silently_wrong_is_refused(make, message):
+    cooperation, settings = make()
+    with pytest.raises(SettingError, match=message):
+        fit(cooperation, steps=2, **settings)
+
+
+def test_a_plain_median_serves_where_no_message_is_absent():
+    assert_same_weights(*(fit(Diffusion(), steps=5, fusion=rule) for rule in (PlainMedian(), Median())))
+
+
+@pytest.mark.parametrize("rule", [Krum(1), GeometricMedian()])
+def test_nan_from_an_attacker_is_an_outlier(rule):
+    class NotANumber(SignFlip):
+        def forge(self, messages, honest, draw):
+            return messages * torch.nan
+
+    result = fit(Federated(), attack=NotANumber(), fusion=rule, steps=200)
+    assert np.linalg.norm(result.weights.numpy() - OPTIMUM) < np.linalg.norm(OPTIMUM)
+
+
+def test_one_is_a_count_and_one_point_zero_a_share():
+    assert (TopK(1).scalars(10), TopK(1.0).scalars(10), TopK(3.0).scalars(10)) == (1, 10, 3)
+    assert [
+        build_part("compression", {"compression": "TopK", "compression.k": k}, {}).scalars(10)
+        for k in ("1", "1.0")
+    ] == [1, 10]

@@ -159,7 +159,7 @@ def test_new_rows_are_never_shifted_or_silently_unknown(patients, capsys):
         fedsgd.models.LogisticRegression(), fedsgd.datamodules.Table("old.csv"), engine="eager", steps=2
     )
     Path("gap.csv").write_text("age,ward\n1,a\n,\n2,b\n")
-    with pytest.raises(fedsgd.SettingError, match=r"line 3 of .* has no value"):
+    with pytest.raises(fedsgd.SettingError, match=r"line 3 of .* is empty"):
         result.predict("gap.csv")
     assert len(result.predict(pd.DataFrame({"age": [1, 2], "ward": ["a", "c"]}))) == 2
     assert "ward=c" in capsys.readouterr().err

@@ -2,7 +2,7 @@
 
 from .cells import Column, Markers, refuse_look_alikes, spelling, text_of
 from .formats import open_sheet
-from .sheet import Layout, Sheet, listed
+from .sheet import Layout, Sheet, listed, position
 
 __all__ = [
     "Column",
@@ -11,6 +11,7 @@ __all__ = [
     "Sheet",
     "listed",
     "open_sheet",
+    "position",
     "refuse_look_alikes",
     "spelling",
     "text_of",

@@ -14,18 +14,26 @@ from fedsgd.errors import SettingError
 from .sheet import Sheet
 
 
+def titles_of(table: Any) -> list[str] | None:
+    """Those of a DataFrame whose columns are more than numbered."""
+    if not isinstance(table, pd.DataFrame) or table.columns.equals(pd.RangeIndex(table.shape[1])):
+        return None
+    return [str(title).strip() for title in table.columns]
+
+
 def of_frame(setting: str, origin: str, frame: pd.DataFrame) -> Sheet:
-    is_numbered = frame.columns.equals(pd.RangeIndex(frame.shape[1]))
-    header = None if is_numbered else [str(title).strip() for title in frame.columns]
-    return Sheet(setting, origin, header, [cells for _, cells in frame.items()], np.arange(len(frame)))
+    return Sheet(
+        setting, origin, titles_of(frame), [cells for _, cells in frame.items()], np.arange(len(frame))
+    )
 
 
 def of_arrays(setting: str, origin: str, arrays: Mapping[Any, Any]) -> Sheet:
-    """The arrays side by side, each with a row a sample. Keys that are text become titles."""
+    """The arrays side by side, each with a row a sample. Text keys and frames give the titles."""
     header: list[str] = []
     columns: list[np.ndarray] = []
     blocks = {}
     plain = {key: plain_array(array) for key, array in arrays.items()}
+    titles = {key: found for key, array in arrays.items() if (found := titles_of(array))}
     lengths = {key: len(array) if array.ndim else 0 for key, array in plain.items()}
     if len(set(lengths.values())) != 1 or not all(array.size and array.ndim for array in plain.values()):
         raise SettingError(
@@ -40,9 +48,12 @@ def of_arrays(setting: str, origin: str, arrays: Mapping[Any, Any]) -> Sheet:
         width = flat.shape[1]
         if width > 1 and (len(plain) > 1 or array.ndim > 2):
             blocks[range(len(columns), len(columns) + width)] = array.shape[1:]
-        header += [str(key)] if width == 1 else [f"{key}[{place}]" for place in range(width)]
+        name = key if isinstance(key, str) else f"array {key}"
+        header += titles.get(key) or (
+            [name] if width == 1 else [f"{name}[{place}]" for place in range(width)]
+        )
         columns += list(flat.astype(object).T if flat.dtype.kind in "UT" else flat.T)
-    is_named = all(isinstance(key, str) for key in plain)
+    is_named = titles or all(isinstance(key, str) for key in plain)
     return Sheet(
         setting, origin, header if is_named else None, columns, np.arange(len(columns[0])), blocks=blocks
     )

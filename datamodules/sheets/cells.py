@@ -96,7 +96,8 @@ class Markers:
 
     @cached_property
     def values(self) -> np.ndarray:
-        return np.array([_value(text, decimal) for text in self.own for decimal in _MARKS])
+        infinite = [float(text) for text in self.own if text.lower() in ("inf", "-inf")]
+        return np.array([*infinite, *(_value(text, decimal) for text in self.own for decimal in _MARKS)])
 
 
 class Column:

@@ -84,6 +84,7 @@ def _of_lines(
         np.array(numbers[int(has_header) :]),
         unit="line",
         separator=separator,
+        ends_empty=len(rows[filled[-1]]) > cells.shape[1],
         remark=f"header on line {numbers[0]}" if has_header else "no header",
     )
     for row in np.flatnonzero(cells[1:, -1] == cells[0, -1]) if has_header and cells.shape[1] > 1 else ():
@@ -120,13 +121,18 @@ def open_sheet(
     wanted: Collection[str | int] = (),
     markers: Markers | None = None,
     keep_blank: bool = False,
+    headerless: bool = False,
 ) -> Sheet:
-    """The columns that are `wanted` and the `markers` of missing values help to tell a header from data."""
+    """The columns that are `wanted` and the `markers` of missing values help to tell a header from data.
+
+    Lines that are known to be `headerless` are so unless the layout says otherwise.
+    """
     ending = files.ending(table) if isinstance(table, Path) else None
     if layout.sheet is not None and ending not in _WORKBOOKS:
         raise SettingError(f"data.sheet is for spreadsheets, and {setting} is not one")
     if ending is not None and ending not in _NUMPY + _PARQUET:
         names = [str(column) for column in wanted if position(column) is None]
+        layout = replace(layout, header=False) if headerless and layout.header is None else layout
         sheet = _of_lines(setting, table, layout, names, markers or Markers(), keep_blank)
     elif layout.header is None and not layout.skip_lines:
         sheet = _of_columns(setting, table)

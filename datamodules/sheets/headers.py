@@ -46,9 +46,9 @@ def _looks_like_header(top: Row, body: list[Row], markers: Markers) -> bool | No
             counts = Counter(text_of(_cell(row, place)) for row in body)
             repeated |= text in counts
             # A new word above a few recurring ones is likely their title. Above dates or names it is no sign.
-            fresh.append(0 < 5 * len(counts) <= len(body))
+            fresh.append(text not in counts and 0 < 5 * len(counts) <= len(body))
     if not numbers:
-        return bool(words or (fresh and not repeated))
+        return None if repeated and any(fresh) and not words else bool(words or (fresh and not repeated))
     is_numbering = [str(top[place]).strip() for place in numbers] == [*map(str, range(len(numbers)))]
     if (
         is_numbering

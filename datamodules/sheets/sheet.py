@@ -61,6 +61,8 @@ class Sheet:
     unit: str = "row"
     separator: str | None = None
     decimal: str | None = None
+    #: Whether an empty column at the end was dropped.
+    ends_empty: bool = False
     #: How the first lines were taken, where that was not given.
     remark: str = ""
     #: The runs of columns that came from one array among several, with the shape of its rows.
@@ -128,7 +130,7 @@ class Sheet:
         for cells in self.columns if self.unit == "line" else ():
             for row in range(max(0, len(cells) - 5), len(cells)):
                 if (
-                    folded(cells[row]).rstrip(":") in _SUMMARIES
+                    re.split(r" ?[:(]", folded(cells[row]))[0] in _SUMMARIES
                     and pd.Index(cells).isin([cells[row]]).sum() == 1
                 ):
                     raise self.error("looks like a total, not a measurement; remove it", row)

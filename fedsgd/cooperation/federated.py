@@ -13,6 +13,7 @@ from fedsgd.cooperation.base import Cooperation, Usage
 from fedsgd.engines import Table, draw, each, loop, when
 from fedsgd.errors import SettingError
 from fedsgd.links import EFFECTS, Cohort, Link
+from fedsgd.links.fusion import require_blind_to_gaps
 from fedsgd.samplers import Gradient
 from fedsgd.theory.problem import Problem
 
@@ -125,7 +126,11 @@ class Federated(Cooperation):
         if type(self).fuse is not Federated.fuse and (clash := link.effects & {"fusion", "privacy"}):
             raise SettingError(f"{type(self).__name__} has a fuse of its own, so it takes no {min(clash)}")
         is_hidden = self.selection == "bernoulli"
-        link.serve(self.cohorts.weights, self.cohorts.chances, is_poisson=is_hidden)
+        link.serve(
+            self.cohorts.weights, self.cohorts.chances, is_full=self.cohorts.is_full, is_poisson=is_hidden
+        )
+        if type(self).fuse is not Federated.fuse and not self._is_full():
+            require_blind_to_gaps(self, link.size, 5)
         self.updates *= link.delivery
 
     @property

@@ -13,6 +13,7 @@ from fedsgd.cooperation.federated import Federated
 from fedsgd.engines import Table, each, loop
 from fedsgd.errors import SettingError
 from fedsgd.samplers import Gradient
+from fedsgd.theory.problem import Problem
 
 
 class FedSGD(Federated):
@@ -39,6 +40,12 @@ class FedProx(Federated):
         super().prepare(weights)
         if self.proximal:
             self.largest_lr = 1 / (2 * self.proximal)
+
+    def examine(self, problem: Problem) -> None:
+        super().examine(problem)
+        problem.notes += ["With one local step FedProx is FedSGD; raise local_steps."] * (
+            self.common_effort == 1
+        )
 
     def direction(self, x: Tensor, w: Tensor, agent: Tensor) -> Gradient:
         return self.learner.gradient(x, agent, penalty=self.proximal * (x - w))

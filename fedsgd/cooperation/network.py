@@ -15,6 +15,7 @@ from fedsgd.cooperation.on_graph import OnGraph
 from fedsgd.engines import each, loop
 from fedsgd.errors import SettingError
 from fedsgd.links import EFFECTS, Link
+from fedsgd.links.fusion import one_vector
 from fedsgd.samplers import Gradient
 
 
@@ -103,7 +104,10 @@ class NetworkMethod(OnGraph):
             link.refuse({"fusion"}, f"with {name}, which keeps a sum over the agents. Diffusion takes it")
         if needs != "stochastic" and not self.combination.is_symmetric:
             link.refuse({"channel.drop"}, f"with {name} on a directed graph, where it would change a sum")
-        link.mesh(fewest_heard=1 + int(self.lengths.min()))
+        link.mesh(
+            fewest_heard=1 + int(self.lengths.min()),
+            is_regular=0 < int(self.lengths.min()) == int(self.lengths.max()),
+        )
         self._most_heard = int(self.lengths.max())
 
     def _links_of(self, agent: Tensor) -> Tensor:
@@ -144,7 +148,7 @@ class NetworkMethod(OnGraph):
         rows, shares = each(max(1, self._most_heard), hear)
         # An agent that W gives no weight of its own is present all the same.
         own_share = (1 - shares.sum(0, keepdim=True)).clamp(min=torch.finfo(shares.dtype).tiny)
-        return self.link.fusion.fuse(torch.cat([own[None], rows]), torch.cat([own_share, shares]))
+        return one_vector(self.link.fusion.fuse, torch.cat([own[None], rows]), torch.cat([own_share, shares]))
 
     def mix(self, rows: Tensor) -> Tensor:
         """W·rows with this step's W and over the links, at a cost in proportion to the edges."""

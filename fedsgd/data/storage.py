@@ -53,7 +53,7 @@ def _as_dense(array: Any) -> Tensor:
 def dense_chunks(array: Any) -> Iterable[Tensor]:
     """A sparse matrix in dense chunks of bounded size, and a dense array as a copy."""
     if not sparse.issparse(array):
-        return [torch.tensor(array)]
+        return [torch.from_numpy(array.copy())]
     return (_as_dense(array[rows]) for rows in chunks(array.shape))
 
 

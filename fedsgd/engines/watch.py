@@ -167,10 +167,10 @@ class Watch:
         held = (x for *_, contents in self.records for x in (*contents, *contents.values()))
         return any(id(item) in x if isinstance(x, frozenset) else same(x, id(item)) for x in held)
 
-    def change(self) -> str | None:
-        """The name of something that is no longer as it was."""
+    def change(self, within: tuple[str, ...] = ("",)) -> str | None:
+        """The name of something that is no longer as it was, among those whose names start so."""
         for label, look, _, contents in self.records:
-            if changed := differences(contents, look()):
+            if label.startswith(within) and (changed := differences(contents, look())):
                 key = changed[0]
                 named = isinstance(key, str) and key not in ("value", "contents", "random state", "members")
                 return f"{label}{' ' if label == 'the global' else '.'}{key}" if named else label

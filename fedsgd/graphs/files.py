@@ -12,6 +12,7 @@ from fedsgd import files
 from fedsgd.errors import SettingError
 from fedsgd.graphs.families import pairs_within
 
+_COMMENT = re.compile(r"%|#(?!N/A|[A-Z/0]+[!?])")  # A spreadsheet's #DIV/0! is none.
 _HEADINGS = (("source", "target"), ("from", "to"), ("src", "dst"), ("node1", "node2"))
 _COORDINATE = re.compile(r"(.*[\W_])?([xyz]|lat|latitude|lon|lng|long|longitude)([\W_].*)?", re.IGNORECASE)
 _NAME = re.compile(r".*(id|name|node|label)", re.IGNORECASE)
@@ -46,7 +47,7 @@ def _rows(text: str) -> Rows:
         # Beside semicolons or tabs, a comma is a decimal mark or part of a name.
         separator = next((mark for mark in ";\t," if mark in line), None)
         cells = [cell.strip('", \t') for cell in line.rstrip(";,").split(separator)]
-        if any(cells) and not line.startswith(("#", "%")):
+        if any(cells) and not _COMMENT.match(line):
             rows[number] = cells
     return rows
 

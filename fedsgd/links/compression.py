@@ -1,6 +1,7 @@
 """Shorter messages."""
 
 import math
+from numbers import Integral
 from typing import Any, Literal
 
 import torch
@@ -53,17 +54,18 @@ class Compression:
 class _Sparse(Compression):
     """
     Args:
-        k: How many coordinates are sent or, below 1, which share of them.
+        k: How many coordinates are sent or, as a float of at most 1.0, which share of them.
     """
 
-    def __init__(self, k: float = 0.1, **kwargs: Any) -> None:
+    def __init__(self, k: int | float = 0.1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.k = k if checks.positive("compression.k", k) < 1 else checks.count("compression.k", k)
+        is_share = checks.positive("compression.k", k) <= 1 and not isinstance(k, Integral)
+        self.k = float(k) if is_share else checks.count("compression.k", k)
 
     def scalars(self, size: int) -> int:
         if self.k > size:
             raise SettingError(f"compression.k is {self.k}, but the model has only {size} weights")
-        return max(1, round(self.k * size)) if self.k < 1 else int(self.k)
+        return max(1, round(self.k * size)) if isinstance(self.k, float) else self.k
 
     def quality(self, size: int) -> float:
         return self.scalars(size) / size

@@ -1,10 +1,16 @@
 """Rules that fuse messages, and that a few arbitrary ones cannot move far. All count messages equally."""
 
+import copy
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fedsgd import checks
-from fedsgd.engines import loop
+from fedsgd.engines import Draw, loop
+from fedsgd.errors import SettingError
 
 
 class Fusion:
@@ -17,6 +23,38 @@ class Fusion:
     def fuse(self, changes: Tensor, weights: Tensor) -> Tensor:
         """One vector from the messages in rows. A row of weight 0 is absent, and holds zeros."""
         raise NotImplementedError(f"{type(self).__name__} must define fuse(changes, weights)")
+
+
+def one_vector(function: Callable[..., Any], given: Tensor, other: Any) -> Tensor:
+    """The function's value, which must be like a row of `given`. Anything else might be broadcast."""
+    value = function(given, other)
+    if not isinstance(value, Tensor) or value.shape != given.shape[-1:]:
+        found = (
+            f"the shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        )
+        raise SettingError(
+            f"{function.__qualname__} must give a vector of {given.shape[-1]} numbers, not {found}"
+        )
+    return value
+
+
+def require_blind_to_gaps(owner: Any, size: int, count: int) -> None:
+    """Shapes are fixed, so absent messages stay as rows of zeros, which a plain median would count."""
+    rows, weights = 1 + Draw(0).normal((count, size)), torch.full((count,), 1 / count, dtype=torch.float64)
+    results = []
+    for gaps in (0, count):
+        try:
+            with torch.random.fork_rng(devices=[]):
+                results.append(copy.copy(owner).fuse(pad(rows, (0, 0, 0, gaps)), pad(weights, (0, gaps))))
+        except Exception:  # It needs the real step. If the error is real, it recurs there.
+            return
+    if all(isinstance(x, Tensor) for x in results) and not torch.allclose(
+        results[0], results[1], equal_nan=True
+    ):
+        raise SettingError(
+            f"Messages can be absent here, and {type(owner).__name__}.fuse would count their rows of zeros. "
+            "Leave out those of weight 0, as fedsgd.links.Median().fuse(changes, weights) does."
+        )
 
 
 def _mean_of_middle(changes: Tensor, weights: Tensor, most_cut: int) -> Tensor:

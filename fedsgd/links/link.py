@@ -1,8 +1,10 @@
 """The parts that act on messages, stacked in their order."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +17,7 @@ from fedsgd.errors import SettingError
 from fedsgd.links.attacks import Attack
 from fedsgd.links.channel import Channel
 from fedsgd.links.compression import Compression
-from fedsgd.links.fusion import Fusion
+from fedsgd.links.fusion import Fusion, one_vector, require_blind_to_gaps
 from fedsgd.links.privacy import PerAgent, Privacy
 from fedsgd.samplers import Gradient
 
@@ -53,7 +55,10 @@ class Link:
         channel: Channel | None = None,
         privacy: Privacy | None = None,
         fusion: Fusion | None = None,
+        may_miss: bool = False,
     ) -> None:
+        """`may_miss` says whether an agent can be left without a sample."""
+        self._may_miss = may_miss
         self.agents, self.size, self.channel = agents, size, channel or Channel()
         self.attack, self.compression, self.fusion = attack, compression, fusion
         self.privacy = privacy if isinstance(privacy, PerAgent) else None
@@ -76,22 +81,30 @@ class Link:
 
     def notes(self) -> list[str]:
         aim = "A fusion other than the weighted sum need not reach the optimum, even without an attack."
-        return [aim] * bool(self.fusion)
+        liars, faulty = int(self.attackers.sum()), getattr(self.fusion, "faulty", math.inf)
+        outnumbered = f"There are {liars} attackers, and the fusion withstands {faulty} in one place."
+        return [aim] * bool(self.fusion) + [outnumbered] * (liars > faulty)
 
     def refuse(self, effects: set[str], reason: str) -> None:
         if clash := self.effects & effects:
-            raise SettingError(f"{min(clash)} cannot be used {reason}")
+            raise SettingError(f"{min(clash).replace('privacy', 'PerAgent privacy')} cannot be used {reason}")
 
-    def require_senders(self, count: float, where: str) -> None:
+    def require_senders(self, count: float, where: str, *, is_full: bool) -> None:
+        if self.fusion and not (is_full and self.delivery == 1):
+            require_blind_to_gaps(copy.deepcopy(self.fusion), self.size, max(5, self.fusion.fewest()))
         if self.fusion and count < self.fusion.fewest():
             raise SettingError(
                 f"{type(self.fusion).__name__} needs {self.fusion.fewest()} messages, "
                 f"but {where} has {count:.0f}"
             )
 
-    def serve(self, weights: Tensor, chances: Tensor, *, is_poisson: bool = False) -> None:
+    def serve(
+        self, weights: Tensor, chances: Tensor, *, is_full: bool = True, is_poisson: bool = False
+    ) -> None:
         """Prepare to `collect` from agents with these chances to take part, and at most these weights."""
-        self.require_senders(round(chances.sum().item() * self.delivery), "a round")
+        self.require_senders(
+            round(chances.sum().item() * self.delivery), "a round", is_full=is_full and not self._may_miss
+        )
         if self.compression and self.compression.consensus_step:
             raise SettingError("compression.consensus_step is for methods on a graph")
         if self.compression and self.compression.feedback == "ef21":
@@ -99,9 +112,9 @@ class Link:
         self._heaviest = weights.max().item() / self.delivery
         self._rate = chances.max().item() * self.delivery if is_poisson else 1.0
 
-    def mesh(self, fewest_heard: int) -> None:
+    def mesh(self, fewest_heard: int, *, is_regular: bool) -> None:
         """Prepare to `exchange` on a graph, where each agent has at least this many vectors, with its own."""
-        self.require_senders(fewest_heard, "an agent with its neighbours")
+        self.require_senders(fewest_heard, "an agent with its neighbours", is_full=is_regular)
         if self.compression and self.compression.feedback != "error":
             raise SettingError("On a graph, compression works by CHOCO, so leave compression.feedback out")
         if self.compression:
@@ -137,12 +150,16 @@ class Link:
         lies = self.attackers[senders] & present
         honest = (present & ~lies).to(messages.dtype)
         false = self.attack.forge(messages, honest / honest.sum().clamp(min=1), self.draw("attack", vector))
-        return torch.where(lies[:, None], false.to(messages.dtype), messages)
+        false = false.to(messages.dtype)
+        if self.fusion:  # To a robust rule, NaN should be just another outlier.
+            false = torch.where(false.isfinite(), false, torch.finfo(false.dtype).max ** 0.4)
+        return torch.where(lies[:, None], false, messages)
 
     def compressed(self, x: Tensor, sender: Tensor, vector: int, feedback: str) -> Tensor:
         """What the receiver has of x. With ef21 that is a lasting copy, as in CHOCO."""
         assert self.compression
-        compress, source = self.compression.compress, self.draw("compression", sender).at(vector)
+        compress = partial(one_vector, self.compression.compress)
+        source = self.draw("compression", sender).at(vector)
         if feedback == "none":
             return compress(x, source) / (self.quality if self.compression.is_scalable else 1)
         column = Column(f"compression memory {vector}", self.agents, tuple(x.shape), x.dtype)
@@ -200,7 +217,7 @@ class Link:
         if self.effects:
             messages = self._received(messages, cohort, vector := self.next_vector())
         messages = messages if discounts is None else discounts[:, None] * messages
-        fused = (self.fusion.fuse if self.fusion else fuse)(messages, cohort.weights)
+        fused = one_vector(self.fusion.fuse if self.fusion else fuse, messages, cohort.weights)
         if self.privacy:
             machine().write(_RELEASES, 0, machine().read(_RELEASES, 0) + 1)
         if self.privacy and self.privacy.noise:  # Also in an empty round, which would otherwise show.

@@ -10,6 +10,7 @@ from fedsgd.data import Rows
 from fedsgd.engines.recorder import count_of_changes
 from fedsgd.errors import FedSGDError, SettingError
 from fedsgd.objective import FlatModel, Risk, split
+from fedsgd.sparse import dense
 from fedsgd.theory.forms import probes
 
 
@@ -99,6 +100,19 @@ def _habits(trial: FlatModel, points: Tensor, sample: Risk) -> Habits:
     return Habits(name, changes, mixes, takes_one_row=True)
 
 
+@torch.no_grad()
+def _refuse_changed_inputs(sample: Risk, name: str) -> None:
+    """Measuring hands the model the stored rows themselves."""
+    own = Risk(sample.model, dense(sample.features).clone(), sample.targets.clone())
+    before = snapshot([own.features, own.targets])
+    own.mean_loss(sample.model.weights())
+    if not is_untouched([own.features, own.targets], before):
+        raise SettingError(
+            f"{name} or its loss changes the data in place, as a first layer with inplace=True does. "
+            "Work on a copy."
+        )
+
+
 def check_model(model: FlatModel, evaluated: FlatModel, rows: Rows) -> Habits:
     everything = Risk(evaluated, rows.features, rows.targets)
     sample = everything.on_rows(everything.spread_rows(4))
@@ -106,6 +120,7 @@ def check_model(model: FlatModel, evaluated: FlatModel, rows: Rows) -> Habits:
     name, trial = type(model.module).__name__, model.copy(evaluated.dtype)
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            _refuse_changed_inputs(sample, name)
             is_mean = _is_mean(sample, points[0])
             reaches_others = sample.mean_loss(points[0]).requires_grad
             habits = _habits(trial, points, sample)

@@ -43,6 +43,13 @@ def _task_of_targets(source: Rows | Endless) -> str:
     return "multiclass" if len(labels) == 2 or (len(labels) > 2 and are_few) else "regression"
 
 
+def _is_coded_otherwise(source: Rows, held_out: Tensor, task: str) -> bool:
+    """A rare class may be held out by chance, but not one of many rows."""
+    known = source.targets.unique()
+    strange = int((~torch.isin(held_out, known)).sum())
+    return strange > (0 if task == "binary" and len(known) == 2 else max(5, 0.1 * len(held_out)))
+
+
 def _class_labels(source: Rows | Endless, task: str | None) -> Tensor | None:
     if task not in ("binary", "multiclass"):
         if task and getattr(source, "label_names", None):
@@ -53,9 +60,9 @@ def _class_labels(source: Rows | Endless, task: str | None) -> Tensor | None:
         raise SettingError(
             "The model is a classifier, but the data's targets are real numbers, not class labels"
         )
-    if isinstance(source, Rows) and task == "binary" and len(source.targets.unique()) == 2 < len(labels):
+    if isinstance(source, Rows) and source.test and _is_coded_otherwise(source, source.test[1], task):
         raise SettingError(
-            f"The test rows have other labels than the training rows' {source.targets.unique().tolist()}"
+            f"The test rows have other labels than the training rows' {source.targets.unique()[:12].tolist()}"
         )
     if len(labels) < 2 or (task == "binary" and len(labels) > 2):
         shown = getattr(source, "label_names", None) or labels.tolist()

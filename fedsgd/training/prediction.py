@@ -33,6 +33,7 @@ def predictions(model: nn.Module, labels: list[Any] | None, chunks: Iterable[Ten
     coded = own(output) if own else output if task == "binary" else output.argmax(-1)
     places = (coded > 0 if task == "binary" else coded).reshape(len(output)).long().numpy()
     shown = [int(x) if isinstance(x, float) and x.is_integer() else x for x in labels]
+    shown = [False, True] if shown == ["False", "True"] else shown
     table = pd.DataFrame({"prediction": np.array(shown, dtype=object)[places]}).infer_objects()
     if probabilities := getattr(model, "probabilities", None):
         table[[f"probability_{label}" for label in shown]] = probabilities(output).numpy()

@@ -10,6 +10,7 @@ from torch import Tensor
 from fedsgd.cooperation import Cooperation
 from fedsgd.engines import Table, loop, when
 from fedsgd.engines.primitives import Memory, SharedTable
+from fedsgd.errors import SettingError
 from fedsgd.optim.projected import running_mean
 from fedsgd.training.learner import StreamLearner
 from fedsgd.training.schedule import Schedule
@@ -112,7 +113,9 @@ class Program:
         self.learner.settings = self.schedule.settings(step) if self.schedule else ()
         average = None if run.average is None else running_mean(run.average, run.w.double(), step.item())
         self.cooperation.link.begin(step)
-        w, state = self.cooperation.step(run.w, run.cooperation)
+        if not isinstance(after := self.cooperation.step(run.w, run.cooperation), tuple | list):
+            raise SettingError(f"{type(self.cooperation).__name__}.step must return both w and the state")
+        w, state = after
         self.cooperation.link.end(self.cooperation)
         is_fine = (w.square().sum() < self._limit) | (run.diverged_at > 0)
         run = _Run(w, state, average, run.regret, torch.where(is_fine, run.diverged_at, step))

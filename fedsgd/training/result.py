@@ -15,6 +15,7 @@ from fedsgd.data import Rows
 from fedsgd.errors import SettingError
 from fedsgd.links.accounting import worst_epsilon
 from fedsgd.links.privacy import PrivateBatches
+from fedsgd.objective import copy_of
 from fedsgd.parts import is_current
 from fedsgd.plot_settings import PlotSettings
 from fedsgd.samplers import Sequential
@@ -90,6 +91,7 @@ class Result:
             `bits` that its agents have sent.
         agents: A row for each agent, with its weight, its rows and its own final metrics.
         model: The first run's output: the server's model, the averaged iterate, or the agents' mean.
+            It is in evaluation mode.
         weights: Every final output as (runs, models, size), the parameters flattened in their order.
         optimum: The reference optimum as such a vector, if there is one and a metric needed it.
         summary: The contents of summary.json.
@@ -119,16 +121,18 @@ class Result:
         optimum = setup.optimum() if setup.optimum.cache_info().currsize else None
         best = {} if optimum is None or optimum.weights is None else problem.report(optimum.weights)
         about = about_output(simulation)
-        best = {name: value for name, value in best.items() if name != "preprocessing"}
+        best = {
+            name: value for name, value in best.items() if name not in ("preprocessing", "libsvm", "columns")
+        }
         notes = list(simulation.notes)
         if not simulation.is_done:
             logged = curves.rows[-1]["step"] if curves.rows else simulation.step
             earlier = f" The final values are those of step {logged:,}." * (logged < simulation.step)
             notes.append(f"Training stopped at step {simulation.step:,} of {recipe.steps:,}.{earlier}")
         elif risen := _risen(curves.rows[0], final):
-            notes.append(
-                f"The {risen} ended far above where it began, so the step size is probably too large."
-            )
+            cause = "privacy.clip times privacy.noise" if recipe.privacy else "the step size"
+            cause = "the attack" if recipe.attack else cause
+            notes.append(f"The {risen} ended far above where it began, so {cause} is probably too large.")
         elif recipe.steps > 1 and bool((simulation.weights == simulation.start).all()):
             notes.append("The weights never moved. An optimizer must change its parameters in place.")
         used, rows = (
@@ -163,7 +167,7 @@ class Result:
             forecast.lines.loc[: simulation.step].reset_index(),
             spent.iloc[:-1],
             agent_table(setup, curves.metrics if simulation.is_done else {}, simulation.measurable()),
-            problem.model.module,
+            copy_of(problem.model.module).eval(),
             simulation.weights,
             optimum.weights if optimum else None,
             summary,

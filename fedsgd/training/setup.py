@@ -9,6 +9,7 @@ from fedsgd.errors import SettingError
 from fedsgd.links import Link, PerSample
 from fedsgd.links.privacy import PrivateBatches
 from fedsgd.parts import LINKS
+from fedsgd.samplers import Sampler
 from fedsgd.theory.outlook import WORK, Outlook
 from fedsgd.theory.problem import Problem
 from fedsgd.theory.scheme import NoTheory
@@ -57,9 +58,9 @@ class Setup:
         cooperation.prepare(problem.weights.to(problem.dtype))
         cooperation.plan_work(partial(usage_of, problem, self.sampler, counted=True))
         cooperation.examine(problem)
-        cooperation.attach(
-            Link(cooperation.agents, problem.model.size, **{name: getattr(recipe, name) for name in LINKS})
-        )
+        parts = {name: getattr(recipe, name) for name in LINKS}
+        may_miss = type(recipe.sampler).estimate is not Sampler.estimate
+        cooperation.attach(Link(cooperation.agents, problem.model.size, **parts, may_miss=may_miss))
         if recipe.privacy and not cooperation.updates:
             raise SettingError(
                 f"{type(cooperation).__name__} takes no gradients, so privacy would protect nothing"

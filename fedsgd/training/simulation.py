@@ -3,6 +3,7 @@
 import math
 import time
 from bisect import bisect_right
+from contextlib import ExitStack
 
 import networkx as nx
 from torch import Tensor
@@ -10,9 +11,9 @@ from torch import Tensor
 from fedsgd import checks
 from fedsgd.data import AgentData
 from fedsgd.engines.base import EagerEngine
-from fedsgd.errors import DivergenceError, SettingError
+from fedsgd.errors import SettingError
 from fedsgd.optim import Simplex
-from fedsgd.theory.model_checks import is_untouched, snapshot
+from fedsgd.training import failures
 from fedsgd.training.buffers import buffers_for, mean_of
 from fedsgd.training.curves import Curves
 from fedsgd.training.engine_choice import Watched, choose_engine
@@ -220,48 +221,26 @@ class Simulation:
                 snapshots[:, group], *(x if x is None else x[:, group] for x in (regrets, packed))
             )
         if failure:
-            raise self._diverged(*failure)
+            raise failures.divergence(
+                self.setup, *failure, self.learner.faults(self.engine.memory).get(failure[1])
+            )
         self.weights, self.buffers = snapshots[:, -1].clone(), [x[:, -1].clone() for x in buffers]
         self.is_torn = False
         return rows
 
     def _run_block(self) -> None:
-        """A trace refuses a step that changes the module's own buffers. Eagerly, it shows only afterwards."""
-        model = self.problem.model
-        before = snapshot(model.buffers()) if isinstance(self.engine, EagerEngine) else None
-        self.engine()
-        if before and not is_untouched(model.buffers(), before):
-            raise SettingError(
-                f"{type(model.module).__name__} changed a buffer in training, but not on the trial batches. "
-                "Give it the attribute changes_buffers = True."
-            )
+        with ExitStack() as guards:
+            if isinstance(self.engine, EagerEngine):
+                guards.enter_context(failures.keeping_buffers(self.problem.model))
+                if self.step:  # The first step may set up constants.
+                    guards.enter_context(failures.sharing_no_state(self.recipe, self.watched()[1]))
+            self.engine()
 
     def _next_block(self, steps: int, seconds: float) -> int:
         if isinstance(self.engine, EagerEngine):
             # Runs take turns block by block and may share Python state, so the clock must have no say.
             return max(1, _EAGER_BLOCK_UPDATES * self.recipe.steps // max(1, self.updates)) if steps else 1
         return max(1, int(steps * min(30, _BLOCK_SECONDS / seconds)))
-
-    def _diverged(self, step: int, run: int) -> DivergenceError:
-        place = f"step {step:,}" + (f" of run {run}" if self.recipe.runs > 1 else "")
-        fault, agent = self.learner.faults(self.engine.memory).get(run), None
-        advice = (
-            f"Try {self.rule.advice_on_divergence()}. Features of unlike sizes also call for standardising."
-        )
-        if fault is None or fault.step > step:
-            cause = "the weights became huge or NaN."
-        elif fault.agents > 1:
-            cause = f"{fault.agents:,} agents gave NaN or infinity."
-        else:
-            agent, cause = (
-                fault.agent,
-                f"agent {fault.agent} gave NaN or infinity. Check its data against the loss.",
-            )
-        if "attack" in self.recipe.cooperation.link.effects and not self.recipe.fusion:
-            advice = "The attack may be the cause, which a fusion such as Median withstands."
-        elif effects := self.recipe.cooperation.link.effects - {"fusion"}:
-            advice += f" The {min(effects)} may be the cause too."
-        return DivergenceError(f"Training diverged at {place}: {cause} {advice}", step, run, agent)
 
     def output(self) -> Tensor:
         """The first run's model, or the mean of its agents' models."""

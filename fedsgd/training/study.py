@@ -44,6 +44,7 @@ class Cell:
     folder: str | None = None
     #: How many it is to take.
     steps: int | None = None
+    default_lr: float | None = None
 
     @property
     def name(self) -> str:
@@ -192,6 +193,7 @@ def _run_cell(
         cell.status, cell.error = "refused", str(error)
         cell.folder = None
         return
+    cell.default_lr = experiment.simulation.rule.chosen_lr
     try:
         on_accepted()
         cell.status, cell.result = "finished", training.run()
@@ -285,6 +287,9 @@ def run_study(
             folder.release()
     if not study.results:
         raise SettingError(f"No cell of the sweep could be trained. {cells[0].error}")
+    if len(rates := {cell.default_lr for cell in cells} - {None}) > 1:
+        advice = "Give optimizer.lr to compare them at one."
+        print(f"The cells have {len(rates)} different default step sizes. {advice}", file=sys.stderr)
     if verbose:
         summaries = [result.summary for result in study.results.values()]
         updates, seconds = sum(s["updates"] for s in summaries), sum(s["seconds"]["train"] for s in summaries)
