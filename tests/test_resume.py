@@ -21,6 +21,7 @@ import fedsgd
 from fedsgd import ResumeError, SettingError, StorageError, cooperation, links, samplers
 from fedsgd.cli.main import main
 from fedsgd.datamodules import Arrays, Autoregression, SyntheticClasses, SyntheticLinear
+from fedsgd.engines.traced import TracedEngine
 from fedsgd.models import MLP, LinearRegression
 from fedsgd.optim import GradientDescent, MirrorDescent, ProjectedSubgradient
 from fedsgd.training import simulation
@@ -411,3 +412,8 @@ def test_a_study_that_breaks_off_says_which_cells_are_behind(tmp_path, monkeypat
     with pytest.raises(ZeroDivisionError):
         study(6)
     assert [cell.status for cell in fedsgd.load(tmp_path).cells] == ["finished", "interrupted"]
+
+
+def test_keeping_a_run_does_not_make_it_compile_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(TracedEngine, "_follow", lambda self, changed: pytest.fail(f"{changed} changed"))
+    assert train(data=SyntheticLinear(2), metrics=None, out=tmp_path, checkpoint_seconds=0).is_finished

@@ -90,6 +90,21 @@ def _own_module(model: Model, source: Rows | Endless, features: int) -> nn.Modul
     return module
 
 
+def _coded(
+    task: str | None, labels: Tensor | None, dtype: torch.dtype, features: Tensor, targets: Tensor
+) -> tuple[Tensor, Tensor]:
+    if task and targets.shape[1:] == (1,):
+        targets = targets[:, 0]
+    if labels is not None and task == "binary":
+        targets = 2 * (targets == labels[1]).to(dtype) - 1
+    elif labels is not None:
+        numbered = labels.equal(torch.arange(len(labels)).to(labels))
+        targets = targets.long() if numbered else torch.searchsorted(labels, targets)
+    elif task == "regression" or targets.is_floating_point():
+        targets = targets.to(dtype)
+    return features.to(dtype), targets
+
+
 def build_for(module: nn.Module, sizes: dict[str, Any]) -> None:
     """Have a module that waits for the data's sizes create its weights."""
     if _task(module) == "auto":
@@ -157,9 +172,11 @@ class Problem:
         # Measure at the model's own precision even where training uses less.
         self.evaluated = FlatModel(module, loss).for_evaluation(torch.promote_types(own_dtype, self.dtype))
         self.model = FlatModel(module.to(self.dtype), loss)
-        precise = given.converted(partial(self._coded, torch.float64))
+        precise = given.converted(partial(_coded, self.task, self.labels, torch.float64))
         self.source = (
-            precise if self.dtype == torch.float64 else given.converted(partial(self._coded, self.dtype))
+            precise
+            if self.dtype == torch.float64
+            else given.converted(partial(_coded, self.task, self.labels, self.dtype))
         )
         self.process = precise if isinstance(precise, Dependent) else None
         self.precise = precise.law if isinstance(precise, Dependent) else precise
@@ -195,18 +212,6 @@ class Problem:
         if key not in self._known:
             self._known[key] = work_out()
         return self._known[key]
-
-    def _coded(self, dtype: torch.dtype, features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        if self.task and targets.shape[1:] == (1,):
-            targets = targets[:, 0]
-        if self.labels is not None and self.task == "binary":
-            targets = 2 * (targets == self.labels[1]).to(dtype) - 1
-        elif self.labels is not None:
-            numbered = self.labels.equal(torch.arange(len(self.labels)).to(self.labels))
-            targets = targets.long() if numbered else torch.searchsorted(self.labels, targets)
-        elif self.task == "regression" or targets.is_floating_point():
-            targets = targets.to(dtype)
-        return features.to(dtype), targets
 
     def risk_on(self, rows: Rows) -> Risk:
         agent_weights = self.weights if rows.agents > 1 else torch.ones(1, dtype=torch.float64)
