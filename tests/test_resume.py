@@ -417,3 +417,15 @@ def test_a_study_that_breaks_off_says_which_cells_are_behind(tmp_path, monkeypat
 def test_keeping_a_run_does_not_make_it_compile_again(tmp_path, monkeypatch):
     monkeypatch.setattr(TracedEngine, "_follow", lambda self, changed: pytest.fail(f"{changed} changed"))
     assert train(data=SyntheticLinear(2), metrics=None, out=tmp_path, checkpoint_seconds=0).is_finished
+
+
+def test_odd_arguments_and_buffers_do_not_stop_a_run_or_its_resuming(tmp_path):
+    class Odd(LinearRegression):
+        def __init__(self, home, fill=0.0, prior=None):
+            super().__init__()
+            self.home, self.fill, self.prior = home, fill, prior
+            self.register_buffer("nothing", torch.zeros(0))
+
+    for steps in (2, 4):
+        model = Odd(tmp_path, float("nan"), torch.ones(20_000))
+        assert on_rows(tmp_path, model=model, steps=steps).summary["steps"] == steps

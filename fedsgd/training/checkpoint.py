@@ -1,5 +1,6 @@
 """What fedsgd adds to a Lightning checkpoint, and how a training goes on from it."""
 
+import json
 from typing import Any
 
 import torch
@@ -68,7 +69,7 @@ class Checkpointer:
             "weights": simulation.weights.clone(),
             "optimum": optimum and optimum.weights,
             "seconds": simulation.seconds["train"],
-            "about": about_output(simulation),
+            "about": json.loads(json.dumps(about_output(simulation))),  # Without any NumPy numbers.
             "identity": self.identity,
             # One name can stand for several columns, when a number starts as an int and becomes a float.
             "tables": [

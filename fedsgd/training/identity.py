@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +34,21 @@ def _digest(*chunks: bytes) -> str:
 
 def _value(value: Any) -> Any:
     """A file counts by its contents, so that it may move."""
-    if isinstance(value, Path):
-        return _digest(value.read_bytes())
-    if isinstance(value, nx.Graph):
+    if isinstance(value, Path) and value.is_file():
+        with value.open("rb") as file:
+            return _digest(hashlib.file_digest(file, "sha256").digest())
+    if isinstance(value, nx.Graph) and len(value):
         value = nx.to_scipy_sparse_array(value, weight=None)
     if sparse.issparse(value):
         return _digest(*(part.astype(float).tobytes() for part in sparse.find(value)))
-    if isinstance(value, np.ndarray | Tensor) and plain(value) == UNRECORDED:
-        return _digest(np.asarray(value).tobytes())
+    if isinstance(value, Tensor):  # A sketch stands for the model's weights.
+        is_fixed = value.layout == torch.strided and not value.requires_grad and not value.is_complex()
+        return _value(value.cpu().double().numpy()) if is_fixed else UNRECORDED
+    if isinstance(value, np.ndarray) and value.dtype != object and plain(value) == UNRECORDED:
+        return _digest(value.tobytes())
     if isinstance(value, list | tuple):
         return [_value(entry) for entry in value]
-    if hasattr(value, "func"):
+    if isinstance(value, partial):
         return [_value(value.func), sorted([name, _value(x)] for name, x in value.keywords.items())]
     return value.__name__ if isinstance(value, type) else plain(value)
 
@@ -76,16 +81,16 @@ def _sketch(tensors: Iterable[Tensor]) -> Tensor:
     """For each tensor a scale and a random sum, which unlike a hash bear another machine's rounding."""
     sketches = []
     for tensor in tensors:
-        rows = (
-            tensor.detach().reshape(len(tensor), -1)
-            if tensor.dim() != 2 and tensor.dim()
-            else tensor.detach()
-        )
-        rows = torch.atleast_2d(rows).double()
+        rows = torch.atleast_2d(tensor.detach()) if tensor.dim() < 2 else tensor.detach().flatten(1)
+        rows = rows.double()
         left, right = (1 + Draw(side).uniform(size) for side, size in enumerate(rows.shape))
         sums = rows @ (right - 1.5)
         sketches.append([sums.norm().item(), (sums @ (left - 1.5)).item()])
     return torch.tensor(sketches, dtype=torch.float64)
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and value.numel() > 0
 
 
 def _data_sketch(problem: Problem) -> Tensor:
@@ -117,7 +122,7 @@ def identity_of(simulation: Simulation, data: Any) -> Identity:
     found |= {"dtype": str(problem.dtype), "metrics": list(simulation.curves.metrics)}
     return found | {
         "The data": problem.recall("sketch", lambda: _data_sketch(problem)),
-        "The model's start": _sketch(problem.model.module.state_dict().values()).float(),
+        "The model's start": _sketch(filter(_is_plain, problem.model.module.state_dict().values())).float(),
     }
 
 
@@ -132,7 +137,7 @@ def require_same(old: Identity, new: Identity) -> None:
         before, now = old.get(key, _AT_DEFAULT), new.get(key, _AT_DEFAULT)
         if isinstance(before, Tensor):
             differences += [] if differences or _are_close(before, now) else [f"{key} is not what it was"]
-        elif before != now:
+        elif before != now and repr(before) != repr(now):  # NaN differs from itself.
             is_file = str(before).startswith(_DIGEST)
             differences.append(
                 f"{key} has other contents"
@@ -148,10 +153,9 @@ def require_same_config(
 ) -> None:
     """A config also has the arguments that a part does not keep under their own names."""
     new = yaml.safe_load(yaml.safe_dump(new))
-    if (
-        stored
-    ):  # The identities have the run's own settings, built-in classes under any name, and files' contents.
-        keys = [key for key in new if key in old and "." in key + str(old[key]) * (key in HOMES)]
+    if stored:
+        # The identities have the run's own settings, built-in classes under any name, and files' contents.
+        keys = [key for key in new if key in old and ("." in key or (key in HOMES and "." in str(old[key])))]
         keys = [key for key in keys if not key.endswith("path") and _DIGEST not in str(stored.get(key))]
     else:  # A release that is newer than the folder has more settings, which matter only if they are used.
         keys = [key for key in {**old, **new} if key in old or key in identity]
