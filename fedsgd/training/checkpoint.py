@@ -137,7 +137,7 @@ class Checkpointer:
         # Only the eager engine makes columns as it goes.
         if strange := columns.keys() - stored.keys() or (not self._parts and stored.keys() - columns.keys()):
             raise ResumeError(
-                f"The state '{min(key[0] for key in strange)}' has another form. Has a part's code changed?"
+                f"The state '{min(key[0] for key in strange)}' has another form. Has the code changed?"
             )
         for (name, shape, dtype), values in stored.items():
             memory[columns.get((name, shape, dtype)) or Column(name, shape[1], shape[2:], dtype)].copy_(
