@@ -7,19 +7,16 @@ import torch
 
 from fedsgd.engines.base import Program
 from fedsgd.engines.cpu import jit as cpu
-from fedsgd.engines.gpu.choice import gpu_device, is_faster_on_gpu
+from fedsgd.engines.gpu.choice import gpu_device, require_triton
 from fedsgd.engines.gpu.memory import MirroredMemory
 from fedsgd.engines.ir import Graph
-from fedsgd.engines.primitives import Memory
-from fedsgd.engines.refusal import Unsuited
 from fedsgd.engines.traced import TracedEngine
 
 
 class FusedEngine(TracedEngine):
     """With `device="cuda"` it raises `Unsuited` if there is no GPU that can run the program.
 
-    "auto" takes the device that should finish `steps` steps sooner. If it has to pass over the GPU,
-    `passed_over` says why. `vet` sees the graph before it is compiled for the CPU, and may raise.
+    In place of a device, a function may pick one from the graph, or raise.
     """
 
     name = "fused"
@@ -32,29 +29,17 @@ class FusedEngine(TracedEngine):
         parts: dict[str, Any],
         ignored: tuple[Any, ...] = (),
         *,
-        device: str = "cpu",
-        steps: int = 1,
-        vet: Callable[[Graph], None] = lambda graph: None,
+        device: str | Callable[[Graph], str] = "cpu",
     ) -> None:
-        self._wanted, self._steps, self._vet = device, steps, vet
+        self._wanted = device
         self.threads = min(runs, torch.get_num_threads())
-        self.passed_over: str | None = None
         super().__init__(program, runs, seed, parts, ignored)
 
     def _start(self, graph: Graph) -> None:
-        device, runs = self._wanted, self.runs
-        try:
-            if device == "cuda" or (
-                device == "auto" and is_faster_on_gpu(graph, runs, self._steps, self.threads)
-            ):
-                self.device, self.memory = "cuda", MirroredMemory(runs, gpu_device())
-                self._compile(graph)
-                return
-        except Unsuited as refusal:
-            if device == "cuda":
-                raise
-            self.device, self.memory, self.passed_over = "cpu", Memory(runs), str(refusal)
-        self._vet(graph)
+        self.device = self._wanted(graph) if callable(self._wanted) else self._wanted
+        if self.device == "cuda":
+            self.memory = MirroredMemory(self.runs, gpu_device())
+            require_triton()
         self._compile(graph)
 
     def _compile(self, graph: Graph) -> None:

@@ -1,14 +1,16 @@
 """Picks the fastest engine and device that run a program faithfully."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from fedsgd.engines.base import EagerEngine, Engine
 from fedsgd.engines.batched import BatchedEngine
-from fedsgd.engines.cost import is_faster_batched
+from fedsgd.engines.batched.cost import batched_seconds_on_cpu, batched_seconds_on_gpu, is_faster_batched
 from fedsgd.engines.fused import FusedEngine
+from fedsgd.engines.gpu.choice import fused_seconds_on_cpu, fused_seconds_on_gpu, is_worth_a_gpu
 from fedsgd.engines.ir import Graph
 from fedsgd.engines.refusal import Unsuited, Untraceable
 from fedsgd.errors import SettingError
@@ -21,40 +23,47 @@ Watched = tuple[Parts, tuple[Any, ...]]
 
 
 class _Outpaced(Exception):
-    """The fused engine could run the step, but the batched one should be faster."""
+    """The fused engine could run the step, but the batched one should be faster on this device."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__("its matrix products are large enough to be faster there")
+        self.device = device
 
 
 class _Choice:
-    def __init__(self, program: Program, recipe: Recipe, watched: Watched, notes: list[str]) -> None:
-        self.program, self.recipe, self.notes = program, recipe, notes
+    """Its methods raise `Unsuited` if they take the GPU, and that cannot run the step."""
+
+    def __init__(
+        self, program: Program, recipe: Recipe, watched: Watched, notes: list[str], device: str
+    ) -> None:
+        self.program, self.recipe, self.notes, self.device = program, recipe, notes, device
         self.parts, self._ignored = watched
+        self._job, self._threads = (recipe.runs, recipe.steps), torch.get_num_threads()
 
-    def _vet(self, graph: Graph) -> None:
-        if self.recipe.engine == "auto" and is_faster_batched(
-            graph, self.recipe.runs, torch.get_num_threads()
-        ):
-            raise _Outpaced("its matrix products are large enough to be faster there")
+    def _fused_device(self, graph: Graph) -> str:
+        runs, may_batch = self.recipe.runs, self.recipe.engine == "auto"
+        seconds: dict[tuple[str, str], float] = {}
+        if self.device != "cuda":
+            if may_batch and is_faster_batched(graph, runs, self._threads):
+                seconds["batched", "cpu"] = batched_seconds_on_cpu(graph, *self._job, self._threads)
+            else:
+                seconds["fused", "cpu"] = fused_seconds_on_cpu(graph, *self._job, min(runs, self._threads))
+        if self.device == "cuda" or (self.device == "auto" and is_worth_a_gpu(*seconds.values())):
+            seconds["fused", "cuda"] = fused_seconds_on_gpu(graph, *self._job)
+            if may_batch:
+                seconds["batched", "cuda"] = batched_seconds_on_gpu(graph, *self._job)
+        engine, device = min(seconds, key=seconds.__getitem__)
+        if engine == "batched":
+            raise _Outpaced(device)
+        return device
 
-    def _fused(self, parts: Parts) -> Engine:
-        recipe = self.recipe
-        try:
-            engine = FusedEngine(
-                self.program,
-                recipe.runs,
-                recipe.seed,
-                parts,
-                self._ignored,
-                device=recipe.device,
-                steps=recipe.steps,
-                vet=self._vet,
-            )
-        except Unsuited as refusal:
-            raise SettingError(
-                f"The step cannot run on a GPU, because {refusal}. Use device cpu."
-            ) from refusal
-        if engine.passed_over:
-            self.notes.append(f"The step runs on the CPU and not on the GPU, because {engine.passed_over}.")
-        return engine
+    def _batched_device(self, graph: Graph) -> str:
+        if self.device != "auto":
+            return self.device
+        on_cpu = batched_seconds_on_cpu(graph, *self._job, self._threads)
+        return (
+            "cuda" if is_worth_a_gpu(on_cpu) and batched_seconds_on_gpu(graph, *self._job) < on_cpu else "cpu"
+        )
 
     def _with_schedule(self, make: Callable[[Parts], Engine]) -> Engine:
         """With the scheduler inside the kernel if it can be, and otherwise beside it."""
@@ -70,24 +79,38 @@ class _Choice:
             return engine
 
     def fused(self) -> Engine:
-        return self._with_schedule(self._fused)
+        given = self.program, self.recipe.runs, self.recipe.seed
+        return self._with_schedule(
+            partial(FusedEngine, *given, ignored=self._ignored, device=self._fused_device)
+        )
 
-    def batched(self) -> Engine:
+    def batched(self, device: str | None = None) -> Engine:
         if self.program.schedule:  # Beside torch's own overhead, the real scheduler costs nothing.
             self.program.schedule.compiled = False
-        return BatchedEngine(self.program, self.recipe.runs, self.recipe.seed, self.parts, self._ignored)
+        return BatchedEngine(
+            self.program,
+            self.recipe.runs,
+            self.recipe.seed,
+            self.parts,
+            self._ignored,
+            device=device or self._batched_device,
+            steps=self.recipe.steps,
+            note=self.notes.append,
+        )
 
     def eager(self) -> Engine:
         return EagerEngine(self.program, self.recipe.runs, self.recipe.seed)
 
-    def fastest(self) -> Engine:
+    def auto(self) -> Engine:
         try:
             return self.fused()
         except (Untraceable, _Outpaced) as error:
             reason = error
         try:
-            engine = self.batched()
+            engine = self.batched(reason.device if isinstance(reason, _Outpaced) else None)
         except Untraceable as refusal:
+            if self.device == "cuda":
+                raise Unsuited(f"only the eager engine can run it: {refusal}") from refusal
             self.notes.append(f"The step runs on the slow eager engine, because {refusal}.")
             return self.eager()
         self.notes.append(f"The step runs on the batched engine, because {reason}.")
@@ -96,10 +119,21 @@ class _Choice:
 
 def choose_engine(program: Program, recipe: Recipe, watched: Watched, notes: list[str]) -> Engine:
     """A step down adds its reason to `notes`."""
-    choice, on_gpu = _Choice(program, recipe, watched, notes), recipe.device == "cuda"
-    name = "fused" if on_gpu else recipe.engine
+
+    def on(device: str) -> Engine:
+        try:
+            return getattr(_Choice(program, recipe, watched, notes, device), recipe.engine)()
+        except Untraceable as refusal:
+            raise SettingError(
+                f"The {recipe.engine} engine cannot run this step, because {refusal}."
+            ) from refusal
+
     try:
-        return choice.fastest() if name == "auto" else getattr(choice, name)()
-    except Untraceable as refusal:
-        only = ", which alone uses a GPU," * on_gpu
-        raise SettingError(f"The {name} engine{only} cannot run this step, because {refusal}.") from refusal
+        return on(recipe.device)
+    except Unsuited as refusal:
+        if recipe.device == "cuda":
+            raise SettingError(
+                f"The step cannot run on a GPU, because {refusal}. Use device cpu."
+            ) from refusal
+        notes.append(f"The step runs on the CPU and not on the GPU, because {refusal}.")
+    return on("cpu")

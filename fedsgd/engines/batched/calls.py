@@ -1,7 +1,7 @@
 """An ATen operation that was kept whole, and how to do it in many lanes at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from fedsgd.engines import trees
 from fedsgd.engines.ir import Shape
 from fedsgd.engines.recorder import tensors_in, vmapped
 
-_PRODUCTS = frozenset({"mm", "bmm", "mv", "dot", "addmm", "addmv", "baddbmm"})
+PRODUCTS = frozenset({"mm", "bmm", "mv", "dot", "addmm", "addmv", "baddbmm"})
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class _Operand:
 
 def _required_strides(func: Any, tensor: Tensor) -> Shape | None:
     """Some kernels assume the layout that torch's front end gave their operand, without a check."""
-    takes_any = torch.Tag.pointwise in func.tags or func.overloadpacket.__name__ in _PRODUCTS
+    takes_any = torch.Tag.pointwise in func.tags or func.overloadpacket.__name__ in PRODUCTS
     is_dense = torch.empty_like(tensor, device="meta").stride() == tensor.stride()
     return tensor.stride() if is_dense and not takes_any else None
 
@@ -73,13 +73,30 @@ class Call:
     def name(self) -> str:
         return self.func.overloadpacket.__name__
 
+    def on(self, device: torch.device) -> "Call":
+        """It was recorded on the CPU, which shows where it names a device or takes an empty tensor."""
+
+        def moved(_: str, value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return torch.empty(value.shape, dtype=value.dtype, device=device)
+            return device if isinstance(value, torch.device) else value
+
+        args, kwargs = trees.map_tree(moved, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
+
     def once(self, *operands: Tensor) -> list[Tensor]:
         named = {key: _filled(value, operands) for key, value in self.kwargs.items()}
         return tensors_in(self.func(*_filled(self.args, operands), **named))
 
+    def together(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        """The first dimension of an operand is the lane, or has one entry for all lanes."""
+        if (count := max(operand.shape[0] for operand in operands)) > 1:
+            return vmapped(self.once, operands, count)
+        return [output[None] for output in self.once(*(operand[0] for operand in operands))]
+
 
 class InLanes:
-    """Does a call on operands whose first dimension is the lane, or has one entry for all lanes."""
+    """Does a call in all lanes together, or in one after another where vmap has no rule for it."""
 
     def __init__(self, call: Call) -> None:
         self._call, self._together = call, True
@@ -88,11 +105,11 @@ class InLanes:
         call, count = self._call, max(operand.shape[0] for operand in operands)
         laid_out = list(map(_laid_out, operands, call.strides))
         if count == 1:
-            return [output[None] for output in call.once(*(operand[0] for operand in laid_out))]
+            return call.together(laid_out)
         if self._together:
             try:
-                return vmapped(call.once, laid_out, count)
-            except RuntimeError:  # vmap has no rule for it. A real error recurs below.
+                return call.together(laid_out)
+            except RuntimeError:  # A real error recurs below.
                 self._together = False
         lanes = zip(*(operand.expand(count, *operand.shape[1:]) for operand in laid_out), strict=True)
         return [_stacked(outputs) for outputs in zip(*(call.once(*lane) for lane in lanes), strict=True)]

@@ -13,14 +13,18 @@ from torch import Tensor
 from fedsgd import checks
 from fedsgd.engines.batched import values
 from fedsgd.engines.batched.lanes import Lanes, taken
-from fedsgd.engines.batched.schedule import Schedule, lane_bytes, lanes_at_once
+from fedsgd.engines.batched.schedule import (
+    Schedule,
+    emits_of,
+    lane_bytes,
+    lanes_at_once,
+    nodes_in,
+    results_of,
+)
 from fedsgd.engines.ir import Graph, Node, Region
 from fedsgd.engines.primitives import Column, Memory
 
 Step = Callable[[Lanes], None]
-
-# These get their values from the loop or the `each` that they belong to.
-_GIVEN = frozenset({"index", "carry", "result", "emit"})
 
 
 def _chunks(count: int, most: int) -> Iterator[tuple[int, int]]:
@@ -29,31 +33,40 @@ def _chunks(count: int, most: int) -> Iterator[tuple[int, int]]:
     return ((count * piece // pieces, count * (piece + 1) // pieces) for piece in range(pieces))
 
 
-def _nodes(region: Region, op: str) -> list[Node]:
-    return [node for node in region.nodes if node.op == op]
-
-
-def _results(owner: Node) -> list[Node]:
-    return [node for node in _nodes(owner.region, "result") if node.args[0] is owner]
-
-
 class Kernel:
+    """On the CPU. A subclass for another device says where the tables and the data lie there."""
+
+    device = torch.device("cpu")
+
     def __init__(self, graph: Graph, memory: Memory) -> None:
-        checks.fits_in_memory(
-            "The working values of one step", lane_bytes(graph.root), "Lower the batch size or the cohort."
-        )
+        self._check_room(lane_bytes(graph.root))
         self._memory, self._schedule = memory, Schedule(graph)
         self.columns: list[Column] = []
-        self._runs_at_once, self._program = lanes_at_once(graph.root), self._body(graph.root)
+        self._run_chunks = list(_chunks(memory.runs, self._lanes_at_once(graph.root)))
+        self._program = self._body(graph.root)
+
+    def _check_room(self, size: int) -> None:
+        checks.fits_in_memory("The working values of one step", size, "Lower the batch size or the cohort.")
+
+    def _lanes_at_once(self, region: Region) -> int:
+        return lanes_at_once(region)
+
+    def _table(self, column: Column) -> Tensor:
+        return self._memory[column]
+
+    def _shared(self, values: Tensor) -> Tensor:
+        return values
 
     def __call__(self) -> None:
         with torch.inference_mode():
-            for bounds in _chunks(self._memory.runs, self._runs_at_once):
-                self._program(Lanes(torch.arange(*bounds)))
+            self._run()
+
+    def _run(self) -> None:
+        for bounds in self._run_chunks:
+            self._program(Lanes(torch.arange(*bounds, device=self.device)))
 
     def _body(self, region: Region) -> Step:
-        nodes = [node for node in self._schedule.nodes[region] if node.op not in _GIVEN]
-        steps = [(self._step(node), self._schedule.dropped[node]) for node in nodes]
+        steps = [(self._step(node), self._schedule.dropped[node]) for node in self._schedule.work(region)]
 
         def body(lanes: Lanes) -> None:
             for step, dropped in steps:
@@ -63,23 +76,30 @@ class Kernel:
 
         return body
 
+    def _loop(self, node: Node) -> "Loop":
+        return Loop(node, self._body(node.detail), self.device)
+
     def _step(self, node: Node) -> Step:
         match node.op:
             case "loop":
-                return _Loop(node, self._body(node.detail))
+                return self._loop(node)
             case "each":
-                return _Each(node, self._body(node.detail))
+                return _Each(node, self._body(node.detail), self._lanes_at_once(node.detail), self.device)
             case "read" | "write":
                 self.columns.append(node.detail)
-                return partial(_read if node.op == "read" else _write, node, self._memory[node.detail])
+                return partial(_read if node.op == "read" else _write, node, self._table(node.detail))
+            case "memory":
+                shared = self._shared(node.detail)
+                return _applying(node, lambda: shared[None])
             case "run":
                 return lambda lanes: lanes.__setitem__(node, lanes.runs)
             case "gather":
-                pick = values.gather(node)
+                pick = values.gather(node, self.device)
                 return lambda lanes: lanes.__setitem__(node, pick(lanes))
             case "scatter":
-                return _applying(node, values.scatter(node, owns_base=self._schedule.owns_base(node)))
-        return _applying(node, values.function_of(node))
+                owns_base = self._schedule.owns_base(node)
+                return _applying(node, values.scatter(node, self.device, owns_base=owns_base))
+        return _applying(node, values.function_of(node, self.device))
 
 
 def _applying(node: Node, function: values.Function) -> Step:
@@ -97,13 +117,13 @@ def _read(node: Node, table: Tensor, lanes: Lanes) -> None:
 
 def _write(node: Node, table: Tensor, lanes: Lanes) -> None:
     rows, value = lanes[node.args[0]], lanes[node.args[1]].reshape(-1, *node.detail.shape)
-    table[lanes.runs, rows.expand(lanes.count)] = value
+    table[lanes.runs, rows.expand(lanes.count)] = value.expand(lanes.count, *value.shape[1:])
 
 
-class _Loop:
-    def __init__(self, node: Node, body: Step) -> None:
-        self._node, self._body = node, body
-        self._indices, self._results = _nodes(node.detail, "index"), _results(node)
+class Loop:
+    def __init__(self, node: Node, body: Step, device: torch.device) -> None:
+        self._node, self._body, self._device = node, body, device
+        self._indices, self._results = nodes_in(node.detail, "index"), results_of(node)
 
     def __call__(self, lanes: Lanes) -> None:
         counts, *carries = (lanes[argument] for argument in self._node.args)
@@ -120,7 +140,7 @@ class _Loop:
         for turn in turns:
             lanes.update(zip(region.carries, carries, strict=True))
             for index in self._indices:
-                lanes[index] = torch.full((1,), turn)
+                lanes[index] = torch.full((1,), turn, device=self._device)
             self._body(lanes)
             carries = [
                 lanes[new] if new.shape == old.shape else lanes[new].reshape(-1, *old.shape)
@@ -145,21 +165,20 @@ class _Loop:
 
 
 class _Each:
-    def __init__(self, node: Node, body: Step) -> None:
-        region: Region = node.detail
-        self._turns, self._body, self._at_once = node.args[0].detail, body, lanes_at_once(region)
-        self._indices = _nodes(region, "index")
-        emits = {emit.detail[0]: emit for emit in _nodes(region, "emit")}
-        self._outputs = [(result, emits[result.detail]) for result in _results(node)]
+    def __init__(self, node: Node, body: Step, at_once: int, device: torch.device) -> None:
+        self._turns, self._body, self._at_once, self._device = node.args[0].detail, body, at_once, device
+        self._indices, self._outputs = nodes_in(node.detail, "index"), list(emits_of(node).items())
 
     def __call__(self, outer: Lanes) -> None:
         count = outer.count * self._turns
         totals = [
-            (torch.zeros if emit.detail[1] else torch.empty)((outer.count, *result.shape), dtype=result.dtype)
+            (torch.zeros if emit.detail[1] else torch.empty)(
+                (outer.count, *result.shape), dtype=result.dtype, device=self._device
+            )
             for result, emit in self._outputs
         ]
         for first, end in _chunks(count, self._at_once):
-            places = torch.arange(first, end)
+            places = torch.arange(first, end, device=self._device)
             lanes = Lanes(places // self._turns, outer)
             for index in self._indices:
                 lanes[index] = places % self._turns

@@ -9,6 +9,22 @@ CHUNK_BYTES = 2**26
 # vmap would rearrange a convolution with this many outputs, which costs more than batching saves.
 _LARGE_CONVOLUTION = 2**18
 _LEAVES = frozenset({"constant", "memory", "iota", "undefined"})
+# These get their values from the loop or the `each` that they belong to.
+_GIVEN = frozenset({"index", "carry", "result", "emit"})
+
+
+def nodes_in(region: Region, op: str) -> list[Node]:
+    return [node for node in region.nodes if node.op == op]
+
+
+def results_of(owner: Node) -> list[Node]:
+    return [node for node in nodes_in(owner.region, "result") if node.args[0] is owner]
+
+
+def emits_of(each: Node) -> dict[Node, Node]:
+    """For each of its results, the `emit` that makes it."""
+    emits = {emit.detail[0]: emit for emit in nodes_in(each.detail, "emit")}
+    return {result: emits[result.detail] for result in results_of(each)}
 
 
 def _may_move_out(node: Node) -> bool:
@@ -51,11 +67,33 @@ class Schedule:
             self._note_use(value, node.detail, len(self.nodes[node.detail]))
 
     def _note_use(self, value: Node, region: Region, place: int) -> None:
+        if value.op == "view":  # A replayed loop is given the base, and makes the view itself.
+            self._note_use(value.args[0], region, place)
         while region is not self._homes[value]:
             owner = region.owner
             assert owner is not None
             region, place = owner.region, self._places[owner]
         self._uses[value].append(place)
+
+    def work(self, region: Region) -> list[Node]:
+        return [node for node in self.nodes[region] if node.op not in _GIVEN]
+
+    def borrowed(self, region: Region) -> list[Node]:
+        """What the region needs from around it, with the base of each view before that view."""
+        inside = [node for node in region.walk() if region in self._homes[node].outwards()]
+        used = [x for node in inside for x in node.args] + region.yields
+        used += [x for node in inside if node.op == "loop" for x in node.detail.yields]
+        found: dict[Node, None] = {}
+
+        def add(node: Node) -> None:
+            if node.op == "view":
+                add(node.args[0])
+            found[node] = None
+
+        for node in used:
+            if region not in self._homes[node].outwards():
+                add(node)
+        return list(found)
 
     def owns_base(self, scatter: Node) -> bool:
         base = scatter.args[0]

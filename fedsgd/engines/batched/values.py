@@ -59,21 +59,19 @@ def _view(node: Node) -> Function:
     return view
 
 
-def _grid(shape: Shape, strides: Shape) -> Tensor:
+def grid_of(shape: Shape, strides: Shape, device: torch.device) -> Tensor:
     """strides·i at each index i."""
-    steps = (torch.arange(size) * stride for size, stride in zip(shape, strides, strict=True))
-    return (
-        sum(torch.meshgrid(*steps, indexing="ij"), torch.zeros(shape, dtype=torch.int64))
-        if shape
-        else torch.tensor(0)
-    )
+    grid = torch.zeros((), dtype=torch.int64, device=device)
+    for size, stride in zip(shape, strides, strict=True):
+        grid = grid[..., None] + torch.arange(size, device=device) * stride
+    return grid
 
 
 def _lane_starts(lanes: Tensor, size: int, rank: int) -> Tensor:
     return (lanes * size).view(-1, *(1,) * rank)
 
 
-def gather(node: Node) -> Callable[[Lanes], Tensor]:
+def gather(node: Node, device: torch.device) -> Callable[[Lanes], Tensor]:
     """It reads the base where that lies, and copies whole slices along the axes where the offset stays."""
     (base, offsets), shape, strides = node.args, node.shape, node.detail
     steady = [axis for axis in range(len(shape)) if offsets.op == "view" and not offsets.detail[0][axis]]
@@ -82,7 +80,7 @@ def gather(node: Node) -> Callable[[Lanes], Tensor]:
         tuple(numbers[axis] for axis in axes) for axes in (varying, steady) for numbers in (shape, strides)
     )
     first_of_slices = (slice(None), *(0 if axis in steady else slice(None) for axis in range(len(shape))))
-    grid = _grid(outer, outer_strides) if any(outer_strides) else None
+    grid = grid_of(outer, outer_strides, device) if any(outer_strides) else None
     reach = sum((size - 1) * stride for size, stride in zip(inner, inner_strides, strict=True))
     order = (0, *(1 + (varying + steady).index(axis) for axis in range(len(shape))))
 
@@ -92,7 +90,7 @@ def gather(node: Node) -> Callable[[Lanes], Tensor]:
         starts = lanes[offsets][first_of_slices] if steady else lanes[offsets]
         starts = starts if grid is None else starts + grid
         if whole.shape[0] > 1:
-            origins = torch.arange(lanes.count) if origins is None else origins
+            origins = torch.arange(lanes.count, device=device) if origins is None else origins
             starts = starts + _lane_starts(origins, base.size, len(outer))
         slices = whole.as_strided((whole.numel() - reach, *inner), (1, *inner_strides))
         picked = slices.index_select(0, starts.reshape(-1)).view(-1, *outer, *inner)
@@ -101,13 +99,13 @@ def gather(node: Node) -> Callable[[Lanes], Tensor]:
     return pick
 
 
-def scatter(node: Node, *, owns_base: bool) -> Function:
+def scatter(node: Node, device: torch.device, *, owns_base: bool) -> Function:
     """If it `owns_base`, nothing else will use that, and the pieces of a `cat` share one buffer."""
     (strides, add), shape = node.detail, node.args[2].shape
     start = viewed(node.args[1])
     is_slice = start.op == "constant" and not add
     is_slice &= all(stride or size == 1 for size, stride in zip(shape, strides, strict=True))
-    grid = None if is_slice else _grid(shape, strides)
+    grid = None if is_slice else grid_of(shape, strides, device)
 
     def put(base: Tensor, offsets: Tensor, values: Tensor) -> Tensor:
         count = max(base.shape[0], offsets.shape[0], values.shape[0])
@@ -118,7 +116,7 @@ def scatter(node: Node, *, owns_base: bool) -> Function:
         if grid is None:
             _strided(base, shape, strides, start.detail).copy_(values)
             return base
-        places = offsets + grid + _lane_starts(torch.arange(count), node.size, len(shape))
+        places = offsets + grid + _lane_starts(torch.arange(count, device=device), node.size, len(shape))
         write = base.view(-1).index_add_ if add else base.view(-1).index_copy_
         write(0, places.reshape(-1), values.expand(places.shape).reshape(-1))
         return base
@@ -135,18 +133,16 @@ def _output(node: Node) -> Function:
     return output
 
 
-def function_of(node: Node) -> Function:
+def function_of(node: Node, device: torch.device) -> Function:
     match node.op:
         case "constant":
             # Through 64 bits, since a constant may lie outside the range of its dtype.
             wide = torch.float64 if node.dtype.is_floating_point else torch.int64
-            return torch.tensor([node.detail], dtype=wide).to(node.dtype).detach
-        case "memory":
-            return lambda: node.detail[None]
+            return torch.tensor([node.detail], dtype=wide, device=device).to(node.dtype).detach
         case "iota":
-            return lambda: torch.arange(node.size)[None]
+            return lambda: torch.arange(node.size, device=device)[None]
         case "undefined":
-            return lambda: torch.zeros((), dtype=node.dtype).expand(1, *node.shape)
+            return lambda: torch.zeros((), dtype=node.dtype, device=device).expand(1, *node.shape)
         case "call" | "check":
-            return InLanes(node.detail)
+            return InLanes(node.detail.on(device))
     return {"pointwise": _pointwise, "reduce": _reduce, "view": _view, "output": _output}[node.op](node)

@@ -1,4 +1,4 @@
-"""Whether there is a GPU, and whether a job would finish sooner on it."""
+"""Whether there is a GPU, what it offers, and how long the fused engine would take with and without it."""
 
 import importlib.util
 import os
@@ -14,7 +14,7 @@ from fedsgd.engines.refusal import Unsuited
 # Seconds, fitted to a Hopper GPU and the cores beside it, and erring on the side of the CPU.
 _CPU_OPERATION, _CPU_ELEMENT = 0.1e-9, 0.05e-9
 _GPU_OPERATION, _GPU_ELEMENT = 5e-9, 4e-9
-_GPU_START = 4.0  # Waking the driver, and compiling.
+GPU_START = 4.0  # Waking the driver, and compiling.
 _UNHINDERED_THREADS = 64  # On one multiprocessor. Beyond this they share its arithmetic units.
 
 
@@ -39,14 +39,23 @@ def processors() -> int:
         return torch.cuda.get_device_properties().multi_processor_count if has_gpu() else 132
 
 
+def memory_bytes() -> int:
+    """All of the current GPU's memory, whether free or not."""
+    with refusing_on_failure():
+        return torch.cuda.get_device_properties().total_memory if has_gpu() else 80 * 10**9
+
+
+def require_triton() -> None:
+    if importlib.util.find_spec("triton") is None:
+        raise Unsuited("Triton is not installed (pip install triton)")
+
+
 def gpu_device() -> torch.device:
     """Where kernels run: on the current GPU, or on the CPU under Triton's interpreter."""
     is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if not is_interpreted and not has_gpu():
         build = "" if torch.version.cuda else ", which was built without CUDA,"
         raise Unsuited(f"torch {torch.__version__}{build} finds no NVIDIA GPU")
-    if importlib.util.find_spec("triton") is None:
-        raise Unsuited("Triton is not installed (pip install triton)")
     return torch.device("cpu" if is_interpreted else "cuda")
 
 
@@ -69,13 +78,18 @@ def _work(region: Region, team: Team | None) -> tuple[float, float]:
     return operations, elements
 
 
-def is_faster_on_gpu(graph: Graph, runs: int, steps: int, threads: int) -> bool:
-    """An estimate, and no timing, so that one machine always makes the same choice."""
+def fused_seconds_on_cpu(graph: Graph, runs: int, steps: int, threads: int) -> float:
     operations, elements = _work(graph.root, None)
-    on_cpu = steps * -(-runs // threads) * (operations * _CPU_OPERATION + elements * _CPU_ELEMENT)
-    if on_cpu < _GPU_START or not has_gpu():  # A small job does not even wake the driver.
-        return False
+    return steps * -(-runs // threads) * (operations * _CPU_OPERATION + elements * _CPU_ELEMENT)
+
+
+def fused_seconds_on_gpu(graph: Graph, runs: int, steps: int) -> float:
     team = team_of_runs(graph, runs, processors())
     operations, elements = _work(graph.root, team)
     crowding = max(1.0, -(-runs // processors()) * team.threads / _UNHINDERED_THREADS)
-    return _GPU_START + steps * (operations * _GPU_OPERATION + crowding * elements * _GPU_ELEMENT) < on_cpu
+    return GPU_START + steps * (operations * _GPU_OPERATION + crowding * elements * _GPU_ELEMENT)
+
+
+def is_worth_a_gpu(seconds_on_cpu: float) -> bool:
+    """A small job does not even wake the driver."""
+    return seconds_on_cpu >= GPU_START and has_gpu()

@@ -13,18 +13,16 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.language.extra import libdevice
 
 from fedsgd.engines.gpu.choice import processors, refusing_on_failure
 from fedsgd.engines.gpu.function import Function
 from fedsgd.engines.gpu.layout import WARP, team_of_runs
 from fedsgd.engines.gpu.lookahead import look_ahead
-from fedsgd.engines.gpu.memory import MirroredMemory
+from fedsgd.engines.gpu.memory import Inputs, MirroredMemory
 from fedsgd.engines.interface import cache_folder
 from fedsgd.engines.ir import Graph
 from fedsgd.engines.primitives import Column
-from fedsgd.engines.recorder import count_of_changes
 from fedsgd.engines.refusal import Unsuited
 
 OPTIONS = {
@@ -34,8 +32,6 @@ OPTIONS = {
     "enable_reflect_ftz": False,  # Keep float32's subnormal numbers.
     "num_stages": 1,  # No load may move ahead of a barrier.
 }
-# Inputs up to this size are copied before every block. Larger ones only when torch saw them change.
-_ALWAYS_COPIED_BYTES = 2**24
 
 
 @triton.jit
@@ -84,7 +80,7 @@ class Kernel:
         self._grid = (-(-memory.runs // team.lanes),)
         self.options: dict[str, Any] = {"num_warps": team.size // WARP, **OPTIONS}
         self.function = load(self.text)
-        self._copies: dict[Tensor, tuple[Tensor, int]] = {}
+        self._inputs = Inputs(device)
         with refusing_on_failure():
             scratch = torch.empty(
                 self._grid[0] * self._interface.scratch_bytes + 1, dtype=torch.uint8, device=device
@@ -103,19 +99,10 @@ class Kernel:
         except Exception as error:
             raise Unsuited(f"Triton could not build the kernel: {str(error).strip()[-300:]}") from error
 
-    def _input(self, values: Tensor) -> Tensor:
-        copy, changes = self._copies.get(values, (None, None))
-        if copy is None:
-            copy = values.to(self._memory.device, copy=True)
-        elif values.nbytes <= _ALWAYS_COPIED_BYTES or changes != count_of_changes(values):
-            copy.copy_(values)
-        self._copies[values] = copy, count_of_changes(values)
-        return copy
-
     def arguments(self) -> list[Any]:
         sources = self._interface.inputs.values()
         return [
-            *(self._memory.lend(x) if isinstance(x, Column) else self._input(x) for x in sources),
+            *(self._memory.lend(x) if isinstance(x, Column) else self._inputs.current(x) for x in sources),
             *self._own,
         ]
 
