@@ -1,4 +1,4 @@
-"""The GPU target against the eager engine.
+"""The fused engine's GPU target against the eager engine.
 
 On a GPU the tables run in full. Elsewhere a part of each runs, for a few steps, in Triton's interpreter.
 """
@@ -92,7 +92,7 @@ def layout(request, monkeypatch):
 
 def assert_gpu_agrees(make=dict, **settings):
     results = []
-    for choice in ({"device": "cuda"}, {"engine": "eager"}):
+    for choice in ({"device": "cuda", "engine": "fused"}, {"engine": "eager"}):
         rules.reset()
         results.append(train(**{"steps": STEPS, "points": 1, **settings, **make(), **choice}))
     assert_same_weights(*results)
@@ -235,6 +235,7 @@ def test_large_jobs_agree_with_the_cpu_and_repeat_exactly(cooperation, agents, f
         sampler=MiniBatch(batch),
         optimizer=partial(torch.optim.SGD, lr=0.1 / features, momentum=0.5),
         cooperation=cooperation,
+        engine="fused",
         runs=runs,
         steps=40,
     )

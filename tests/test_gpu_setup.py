@@ -13,13 +13,17 @@ from helpers import assert_same_weights, train
 
 from fedsgd import SettingError
 from fedsgd.cooperation import Centralized, Federated
-from fedsgd.datamodules import SyntheticLinear
+from fedsgd.datamodules import SyntheticClasses, SyntheticLinear
 from fedsgd.engines import Table, fused
-from fedsgd.engines.gpu import choice
+from fedsgd.engines.batched import BatchedEngine
+from fedsgd.engines.gpu import choice, memory
 from fedsgd.engines.gpu.memory import MirroredMemory
 from fedsgd.engines.gpu.source import Source, Value
 from fedsgd.engines.primitives import SharedTable
-from fedsgd.models import LinearRegression
+from fedsgd.models import ConvNet, LinearRegression, SoftmaxRegression
+from fedsgd.optim import GradientDescent
+from fedsgd.samplers import MiniBatch
+from fedsgd.training import engine_choice
 from fedsgd.training.recipe import Recipe
 from fedsgd.training.simulation import Simulation
 
@@ -35,6 +39,14 @@ def in_a_new_process(code, **variables):
     return done.stdout
 
 
+@pytest.fixture
+def a_card(monkeypatch):
+    if not choice.has_gpu():
+        card = SimpleNamespace(multi_processor_count=132, total_memory=80 * 10**9)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: card)
+        monkeypatch.setattr(choice, "has_gpu", lambda: True)
+
+
 @pytest.mark.parametrize(
     ("job", "device"),
     [
@@ -45,11 +57,7 @@ def in_a_new_process(code, **variables):
         ({"steps": 10**6, "runs": 50, "agents": 200}, "cuda"),
     ],
 )
-def test_auto_takes_the_gpu_only_for_long_and_wide_jobs(job, device, monkeypatch):
-    if not choice.has_gpu():
-        card = SimpleNamespace(multi_processor_count=132)
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: card)
-        monkeypatch.setattr(choice, "has_gpu", lambda: True)
+def test_auto_takes_the_gpu_only_for_long_and_wide_jobs(job, device, a_card):
     agents = job.get("agents", 1)
     recipe = Recipe(
         LinearRegression(),
@@ -58,23 +66,52 @@ def test_auto_takes_the_gpu_only_for_long_and_wide_jobs(job, device, monkeypatch
         runs=job.get("runs", 1),
         metrics=[],
     )
-    assert Simulation(recipe, SyntheticLinear(10, agents=agents)).engine.device == device
+    engine = Simulation(recipe, SyntheticLinear(10, agents=agents)).engine
+    assert (engine.name, engine.device) == ("fused", device)
 
 
 @pytest.mark.parametrize(
-    ("error", "reason"),
-    [(torch.OutOfMemoryError(), "do not fit"), (RuntimeError("it is busy"), "it is busy")],
+    ("model", "steps", "device", "chosen"),
+    [
+        (SoftmaxRegression, 10, "auto", ("fused", "cpu")),
+        (SoftmaxRegression, 30_000, "auto", ("batched", "cuda")),
+        (SoftmaxRegression, 30_000, "cuda", ("batched", "cuda")),
+        (ConvNet, 1, "auto", ("batched", "cpu")),
+        (ConvNet, 1, "cuda", ("batched", "cuda")),
+        (ConvNet, 100, "auto", ("batched", "cuda")),
+    ],
 )
-def test_what_the_gpu_refuses_is_an_error_or_runs_on_the_cpu(error, reason, monkeypatch):
+def test_large_products_and_convolutions_go_to_the_batched_engine(
+    model, steps, device, chosen, a_card, monkeypatch
+):
+    for engine in (BatchedEngine, fused.FusedEngine):
+        monkeypatch.setattr(engine, "_compile", lambda *_: None)
+    parts = {"sampler": MiniBatch(32), "optimizer": GradientDescent(lr=0.01), "cooperation": Federated(5)}
+    recipe = Recipe(model(), steps=steps, device=device, dtype="float32", metrics=[], **parts)
+    engine = Simulation(recipe, SyntheticClasses(784, classes=10, rows=2, agents=100)).engine
+    assert (engine.name, engine.device) == chosen
+
+
+@pytest.mark.parametrize(
+    ("engine", "error", "reason"),
+    [
+        ("fused", torch.OutOfMemoryError(), "do not fit"),
+        ("fused", RuntimeError("it is busy"), "it is busy"),
+        ("batched", torch.OutOfMemoryError(), "do not fit"),
+    ],
+)
+def test_what_the_gpu_refuses_is_an_error_or_runs_on_the_cpu(engine, error, reason, monkeypatch):
     def fail(*_):
         raise error
 
     monkeypatch.setattr(MirroredMemory, "lend", fail)
-    monkeypatch.setattr(fused, "is_faster_on_gpu", lambda *_: True)
+    monkeypatch.setattr(engine_choice, "is_worth_a_gpu", lambda *_: True)
+    monkeypatch.setattr(engine_choice, f"{engine}_seconds_on_gpu", lambda *_: 0)
     with pytest.raises(SettingError, match=f"cannot run on a GPU, because .* {reason}"):
         train(device="cuda")
     result = train(steps=20)
     assert_same_weights(result, train(steps=20, engine="eager"))
+    assert (result.summary["engine"], result.summary["device"]) == ("fused", "cpu")
     assert any("runs on the CPU" in note and reason in note for note in result.summary["notes"])
 
 
@@ -85,7 +122,7 @@ def test_what_the_gpu_refuses_is_an_error_or_runs_on_the_cpu(error, reason, monk
         ({"device": "cuda", "engine": "eager"}, "eager engine runs on the CPU"),
         (
             {"device": "cuda", "optimizer": rules.PythonRandom},
-            "alone uses a GPU, cannot run this step.*random",
+            "cannot run on a GPU, because only the eager engine.*random",
         ),
     ],
 )
@@ -95,7 +132,7 @@ def test_settings_that_cannot_use_a_gpu_are_refused(settings, message):
 
 
 def test_inputs_changed_between_calls_are_seen(monkeypatch):
-    monkeypatch.setattr(jit, "_ALWAYS_COPIED_BYTES", 8)
+    monkeypatch.setattr(memory, "_ALWAYS_COPIED_BYTES", 8)
     small, large, output = SharedTable(torch.ones(1)), SharedTable(torch.ones(9)), Table("output", 1)
     engine = fused.FusedEngine(
         lambda: output.write(0, small.read(0) + large.read(4)), 1, 0, {}, device="cuda"

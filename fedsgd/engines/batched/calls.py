@@ -1,6 +1,8 @@
 """An ATen operation that was kept whole, and how to do it in many lanes at once."""
 
-from collections.abc import Sequence
+import math
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +14,8 @@ from fedsgd.engines.ir import Shape
 from fedsgd.engines.recorder import tensors_in, vmapped
 
 PRODUCTS = frozenset({"mm", "bmm", "mv", "dot", "addmm", "addmv", "baddbmm"})
+# On a GPU, only these are sure to take any layout that the CPU takes. Group normalisation does not.
+_TAKE_CHANNELS_LAST = re.compile("convolution|pool|batch_norm")
 
 
 @dataclass(frozen=True)
@@ -73,8 +77,8 @@ class Call:
     def name(self) -> str:
         return self.func.overloadpacket.__name__
 
-    def on(self, device: torch.device) -> "Call":
-        """It was recorded on the CPU, which shows where it names a device or takes an empty tensor."""
+    def on(self, device: torch.device, shapes: Sequence[Shape]) -> "Call":
+        """For operands of these shapes. It was recorded with the CPU's name, empty tensors and layouts."""
 
         def moved(_: str, value: Any) -> Any:
             if isinstance(value, Tensor):
@@ -82,7 +86,11 @@ class Call:
             return device if isinstance(value, torch.device) else value
 
         args, kwargs = trees.map_tree(moved, (self.args, self.kwargs))
-        return replace(self, args=args, kwargs=kwargs)
+        strides = self.strides
+        if device.type != "cpu" and not _TAKE_CHANNELS_LAST.search(self.name):
+            rows = (tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))) for shape in shapes)
+            strides = [recorded and row for recorded, row in zip(strides, rows, strict=True)]
+        return replace(self, args=args, kwargs=kwargs, strides=strides)
 
     def once(self, *operands: Tensor) -> list[Tensor]:
         named = {key: _filled(value, operands) for key, value in self.kwargs.items()}
@@ -93,6 +101,12 @@ class Call:
         if (count := max(operand.shape[0] for operand in operands)) > 1:
             return vmapped(self.once, operands, count)
         return [output[None] for output in self.once(*(operand[0] for operand in operands))]
+
+    def in_turn(self, operands: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
+        """One lane after another. For each output, its value in each lane."""
+        count = max(operand.shape[0] for operand in operands)
+        lanes = zip(*(operand.expand(count, *operand.shape[1:]) for operand in operands), strict=True)
+        return zip(*(self.once(*lane) for lane in lanes), strict=True)
 
 
 class InLanes:
@@ -111,8 +125,7 @@ class InLanes:
                 return call.together(laid_out)
             except RuntimeError:  # A real error recurs below.
                 self._together = False
-        lanes = zip(*(operand.expand(count, *operand.shape[1:]) for operand in laid_out), strict=True)
-        return [_stacked(outputs) for outputs in zip(*(call.once(*lane) for lane in lanes), strict=True)]
+        return [_stacked(outputs) for outputs in call.in_turn(laid_out)]
 
 
 def _stacked(outputs: Sequence[Tensor]) -> Tensor:

@@ -19,9 +19,9 @@ _SPILLING_BYTES = 2**22
 # torch gives a thread no less of one operation than this.
 _THREADS_SHARE = 50e-6
 # For a GPU these are not fitted, but assumed: 1 TB/s, 10 TFLOP/s, and a launch for every ten operations
-# once they are compiled.
+# and a third of the traffic once they are compiled.
 _GPU_ELEMENT, _GPU_PRODUCT, _GPU_CALL, _REPLAYED_CALL = 8e-12, 0.2e-12, 10e-6, 0.3e-6
-_GPU_LIBRARIES, _COMPILING = 2.0, 30.0
+_GPU_LIBRARIES, _COMPILING, _FUSED_SHARE = 2.0, 30.0, 1 / 3
 _OPERATIONS = frozenset({"pointwise", "gather", "reduce", "scatter", "read", "write", "call"})
 
 
@@ -107,12 +107,14 @@ def batched_seconds_on_cpu(graph: Graph, runs: int, steps: int, threads: int) ->
 
 def _on_gpu(graph: Graph, runs: int, steps: int) -> tuple[float, float]:
     """The seconds one operation at a time, and compiled."""
-    calls = arithmetic = 0.0
+    calls = moving = multiplying = 0.0
     for node, lanes, turns in _all_work(graph.root):
         elements, products = _words(node)
         calls += steps * turns
-        arithmetic += steps * turns * lanes * runs * (elements * _GPU_ELEMENT + products * _GPU_PRODUCT)
-    return max(calls * _GPU_CALL, arithmetic), _COMPILING + calls * _REPLAYED_CALL + arithmetic
+        moving += steps * turns * lanes * runs * elements * _GPU_ELEMENT
+        multiplying += steps * turns * lanes * runs * products * _GPU_PRODUCT
+    compiled = _COMPILING + calls * _REPLAYED_CALL + _FUSED_SHARE * moving + multiplying
+    return max(calls * _GPU_CALL, moving + multiplying), compiled
 
 
 def is_worth_compiling(graph: Graph, runs: int, steps: int) -> bool:

@@ -20,6 +20,8 @@ from fedsgd.engines.primitives import Column
 
 #: In place of the number of a failed check.
 NO_FAILURE = 2**31 - 1
+# Lanes that take turns at an operation each add it to what is compiled.
+_MOST_LANES_IN_TURN = 16
 
 
 class MaskedLanes(Lanes):
@@ -89,14 +91,23 @@ class Masked:
                 return indexing.view(node, *operands)
             case "scatter", _:
                 return indexing.scatter(node, self._device, *operands)
-            case "call", call:
-                operands = [self._harmless(operand, lanes.active) for operand in operands]
-                return call.on(self._device).together(list(map(indexing.laid_out, operands, call.strides)))
+            case "call", _:
+                return self._call(node, [self._harmless(operand, lanes.active) for operand in operands])
             case "pointwise", ("require", message):
                 return self._require(lanes, message, *operands)
             case "pointwise", ("div" | "fmod",) if not node.dtype.is_floating_point:
                 operands[1] = operands[1].masked_fill(operands[1] == 0, 1)  # Its check has failed.
         return values.function_of(node, self._device)(*operands)
+
+    def _call(self, node: Node, operands: list[Tensor]) -> list[Tensor]:
+        call = node.detail.on(self._device, [operand.shape for operand in node.args])
+        operands = list(map(indexing.laid_out, operands, call.strides))
+        try:
+            return call.together(operands)
+        except RuntimeError:  # vmap has no rule for it.
+            if max(operand.shape[0] for operand in operands) > _MOST_LANES_IN_TURN:
+                raise
+        return [torch.stack(outputs) for outputs in call.in_turn(operands)]
 
     def _harmless(self, operand: Tensor, active: Tensor | None) -> Tensor:
         """In an idle lane, an index could be out of range."""

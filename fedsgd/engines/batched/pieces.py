@@ -154,6 +154,7 @@ class Pieces:
         whole = make_fx(lambda tensors: function(*tensors), tracing_mode="fake")(list(inputs))
         for node in whole.graph.find_nodes(op="call_function", target=torch.ops.aten.index_put_.default):
             node.replace_all_uses_with(node.args[0])  # It is the same tensor.
+        whole.graph.eliminate_dead_code()  # An operation that raised, and was then done another way.
         self._inputs = dict(zip(whole.graph.find_nodes(op="placeholder"), inputs, strict=True))
         self._parts, _ = _parts(whole, iter(whole.graph.nodes))
         #: How many compiled pieces one call runs.

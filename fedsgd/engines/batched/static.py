@@ -1,5 +1,6 @@
 """Which loops are worth replaying, and whether their bodies can do without asking the GPU for a value."""
 
+import re
 from collections.abc import Iterator
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from fedsgd.engines.ir import Graph, Node, Region
 
 _DIFFERING = frozenset({"run", "read", "carry", "result"})
+_SOLVER = re.compile("_?linalg_(?!vector_norm|cross)")
 
 
 def is_conditional(loop: Node) -> bool:
@@ -43,6 +45,6 @@ def obstacle(loop: Node) -> str | None:
     for node in loop.detail.walk():
         if _has_unknown_length(node):
             return "it has a loop whose length is known only as it runs"
-        if node.op == "check" or (node.op == "call" and "linalg" in node.detail.name):
+        if node.op == "check" or (node.op == "call" and _SOLVER.match(node.detail.name)):
             return f"it calls {node.detail.name}, which checks its result on the CPU"
     return None

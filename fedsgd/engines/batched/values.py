@@ -138,11 +138,11 @@ def function_of(node: Node, device: torch.device) -> Function:
         case "constant":
             # Through 64 bits, since a constant may lie outside the range of its dtype.
             wide = torch.float64 if node.dtype.is_floating_point else torch.int64
-            return torch.tensor([node.detail], dtype=wide, device=device).to(node.dtype).detach
+            return torch.tensor([node.detail], dtype=wide).to(node.dtype).to(device).detach
         case "iota":
             return lambda: torch.arange(node.size, device=device)[None]
         case "undefined":
             return lambda: torch.zeros((), dtype=node.dtype, device=device).expand(1, *node.shape)
         case "call" | "check":
-            return InLanes(node.detail.on(device))
+            return InLanes(node.detail.on(device, [operand.shape for operand in node.args]))
     return {"pointwise": _pointwise, "reduce": _reduce, "view": _view, "output": _output}[node.op](node)

@@ -1,5 +1,6 @@
 """Records a function's kernels as a CUDA graph, which then launches them all at once."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ def _refusing_to_wait() -> Iterator[None]:
 def captured(function: Callable[[], None]) -> Callable[[], None]:
     """The function must have been called before, and is called again here. Its tensors must stay alive."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    gc.collect()  # Freeing an earlier graph in the middle of the recording would spoil it.
     torch.cuda.synchronize()
     try:
         # `torch.cuda.graph` alone would stay on its stream if the recording failed.
