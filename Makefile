@@ -24,7 +24,7 @@ benchmark: install
 gpu: install
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[benchmark]' 'jax[cuda13]'
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU.")'
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 16 tests/test_gpu*.py
+	TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 16 tests/test_gpu*.py
 	$(BIN)/python scripts/benchmark.py --device cuda
 
 .venv/installed: pyproject.toml constraints.txt

@@ -246,6 +246,27 @@ def test_torchs_compiler_takes_whole_pieces(backend, monkeypatch, tmp_path):
     assert_replays_right(step, PAIR, batched.normal(4, 3))
 
 
+@pytest.mark.parametrize(("stride", "is_ordered"), [(2, False), (1, True)])
+def test_only_pieces_that_add_in_no_fixed_order_are_told_to_keep_one(stride, is_ordered, monkeypatch):
+    told = set()
+    monkeypatch.setattr(
+        pieces, "fixed_order", lambda is_wanted: told.add(is_wanted) or fixed_order(is_wanted)
+    )
+
+    def gradient(x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(torch.max_pool2d(x, 2, stride).square().sum(), x)
+
+    assert_right_in_lanes(gradient, batched.normal(1, 2, 4, 4))
+    assert told == {is_ordered}
+
+
+def test_a_job_repeats_exactly_whatever_its_points_and_when_resumed(tmp_path):
+    run = partial(train, device="cuda", optimizer=GradientDescent(lr=0.02), runs=2)
+    run(steps=2, out=tmp_path)
+    assert run(steps=7, points=1).weights.equal(run(steps=7, out=tmp_path, resume=True).weights)
+
+
 def raise_for_want_of_a_compiler(_):
     raise RuntimeError("there is no C compiler\nand much more to say")
 

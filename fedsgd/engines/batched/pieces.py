@@ -55,7 +55,12 @@ def _name(node: fx.Node) -> str:
 
 
 def _is_atomic(node: fx.Node) -> bool:
-    return bool(node.args[3:4] == (True,) if _name(node) in _INDEX_PUTS else _ATOMIC.search(_name(node)))
+    if _name(node) in _INDEX_PUTS:
+        return node.args[3:4] == (True,)  # Whether it accumulates.
+    if _name(node) == "max_pool2d_with_indices_backward":
+        window, stride, _, dilation = node.args[2:6]
+        return stride not in ([], window) or dilation not in ([1], [1, 1])  # Whether windows may overlap.
+    return bool(_ATOMIC.search(_name(node)))
 
 
 def _is_free(node: fx.Node) -> bool:
@@ -76,13 +81,9 @@ class _Piece:
                 if node in inside or _is_free(node):
                     copies[node] = graph.node_copy(node, copy)
                 else:
-                    with (
-                        graph.inserting_after(copies[self._inputs[-1]])
-                        if self._inputs
-                        else graph.inserting_before()
-                    ):
+                    with graph.inserting_before():  # At the very start.
                         copies[node] = graph.placeholder(f"input_{len(self._inputs)}")
-                    self._inputs.append(node)
+                    self._inputs.insert(0, node)
             return copies[node]
 
         def is_handed_on(node: fx.Node) -> bool:
