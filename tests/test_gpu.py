@@ -44,6 +44,7 @@ from fedsgd.errors import FedSGDError
 from fedsgd.models import LinearRegression, Ranking, SoftmaxRegression
 from fedsgd.optim import GradientDescent, MirrorDescent
 from fedsgd.samplers import Bernoulli, MiniBatch, Queue, Shuffled
+from fedsgd.training import engine_choice
 
 jit = pytest.importorskip("fedsgd.engines.gpu.jit")
 
@@ -74,6 +75,7 @@ def in_layouts(cases, names):
 @pytest.fixture(autouse=True)
 def fused_means_gpu(monkeypatch):
     monkeypatch.setattr(helpers, "FusedEngine", partial(FusedEngine, device="cuda"))
+    monkeypatch.setattr(engine_choice, "batched_seconds_on_gpu", lambda *_: torch.inf)
     if jit.triton.knobs.runtime.interpret:
         sanitize(monkeypatch, jit.Kernel)
 
@@ -92,7 +94,7 @@ def layout(request, monkeypatch):
 
 def assert_gpu_agrees(make=dict, **settings):
     results = []
-    for choice in ({"device": "cuda", "engine": "fused"}, {"engine": "eager"}):
+    for choice in ({"device": "cuda"}, {"engine": "eager"}):
         rules.reset()
         results.append(train(**{"steps": STEPS, "points": 1, **settings, **make(), **choice}))
     assert_same_weights(*results)
@@ -235,7 +237,6 @@ def test_large_jobs_agree_with_the_cpu_and_repeat_exactly(cooperation, agents, f
         sampler=MiniBatch(batch),
         optimizer=partial(torch.optim.SGD, lr=0.1 / features, momentum=0.5),
         cooperation=cooperation,
-        engine="fused",
         runs=runs,
         steps=40,
     )

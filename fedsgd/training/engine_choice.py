@@ -26,7 +26,8 @@ class _Outpaced(Exception):
     """The fused engine could run the step, but the batched one should be faster on this device."""
 
     def __init__(self, device: str) -> None:
-        super().__init__("its matrix products are large enough to be faster there")
+        on_cpu = "its matrix products are large enough to be faster there"
+        super().__init__(on_cpu if device == "cpu" else "that spreads one run over the whole GPU")
         self.device = device
 
 
