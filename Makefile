@@ -19,7 +19,7 @@ lint: install
 
 benchmark: install
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[benchmark]'
-	$(BIN)/python scripts/benchmark.py
+	$(BIN)/python scripts/benchmark.py $(ARGS)
 
 gpu: install
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[benchmark]' 'jax[cuda13]'

@@ -1,15 +1,10 @@
 """The benchmark workloads as an expert would write them by hand in JAX (jit + scan + vmap).
 
-    python benchmarks/baselines.py                             # every workload
-    python benchmarks/baselines.py token runs=8 features=64    # one workload, other sizes
-
-Prints one JSON line a workload. An update is one gradient step of one agent in one run.
+An update is one gradient step of one agent in one run.
 Drawing the samples and recording POINTS points of the curve are inside the timed region.
 On a CPU, `montecarlo` is timed in NumPy too, whose Gaussians are cheaper, and the faster counts.
 """
 
-import json
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax, random
+
+from benchmarks.problems import lms_step, table
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -44,12 +41,6 @@ def over_runs(run: Callable, runs: int) -> Callable:
     if runs == 1:
         return run
     return lambda key, *data: jax.vmap(lambda k: run(k, *data))(random.split(key, runs)).mean(0)
-
-
-def table(*shape: int) -> tuple[np.ndarray, ...]:
-    rng = np.random.default_rng(0)
-    h, truth = rng.normal(size=shape), rng.normal(size=shape[-1]) / shape[-1] ** 0.5
-    return h, np.where(h @ truth + 0.3 * rng.normal(size=shape[:-1]) > 0, 1.0, -1.0), truth
 
 
 def indices(key: Array, shape: tuple[int, ...], count: int) -> Array:
@@ -83,7 +74,7 @@ def montecarlo(features: int = 10, steps: int = 5_000, runs: int = 1_000) -> Wor
         def step(w: Array, drawn: Any) -> Any:
             z, arrived = drawn
             h, noise = z[:-1], 0.1 * z[-1]
-            return w + 0.005 * 2 * arrived * ((h * (truth - w)).sum() + noise) * h
+            return w + lms_step(features) * 2 * arrived * ((h * (truth - w)).sum() + noise) * h
 
         return curve(step, jnp.zeros(features), draw, lambda w: ((w - truth) ** 2).sum(), steps, key)
 
@@ -97,7 +88,7 @@ def montecarlo_in_numpy(features: int = 10, steps: int = 5_000, runs: int = 1_00
     for _ in range(steps):
         h = rng.standard_normal((runs, features))
         error = np.einsum("rm,rm->r", h, truth - w) + 0.1 * rng.standard_normal(runs)
-        w += (0.005 * 2 * error * (rng.random(runs) < 0.5))[:, None] * h
+        w += (lms_step(features) * 2 * error * (rng.random(runs) < 0.5))[:, None] * h
     return time.perf_counter() - start
 
 
@@ -219,7 +210,9 @@ def measure(workload: Callable[..., Workload], **sizes: int) -> dict[str, Any]:
         values = run(random.key(seed), *data).block_until_ready()
         seconds.append(time.perf_counter() - start)
     if name == "montecarlo" and jax.default_backend() == "cpu":
-        seconds.append(montecarlo_in_numpy(**sizes))
+        # With few runs NumPy is far slower, so a part of the steps stands for all.
+        part = min(sizes["steps"], 1000)
+        seconds.append(montecarlo_in_numpy(**sizes | {"steps": part}) * sizes["steps"] / part)
     return {
         "workload": name,
         "updates": updates,
@@ -227,9 +220,3 @@ def measure(workload: Callable[..., Workload], **sizes: int) -> dict[str, Any]:
         "ns_per_update": round(min(seconds[1:]) / updates * 1e9, 3),
         "last_point": float(values[-1]),
     }
-
-
-if __name__ == "__main__":
-    sizes = {k: int(v) for k, v in (a.split("=") for a in sys.argv[1:] if "=" in a)}
-    for name in [a for a in sys.argv[1:] if "=" not in a] or WORKLOADS:
-        print(json.dumps(measure(WORKLOADS[name], **sizes)), flush=True)

@@ -1,16 +1,20 @@
-"""How time and memory grow with the job. Each size runs in a fresh process."""
+"""How time and memory grow with the job, and with the graph."""
 
 import multiprocessing
 import resource
+import shlex
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 import fedsgd
+from benchmarks.report import Cases, Options, needed
+from benchmarks.timing import job, speed
 from fedsgd.cooperation import Diffusion, Federated
 from fedsgd.datamodules import SyntheticClasses
 from fedsgd.models import LogisticRegression
@@ -62,8 +66,8 @@ def _measure(name: str, size: int) -> dict[str, float]:
     }
 
 
-def compare() -> pd.DataFrame:
-    """Whole runs with default metrics and a folder: their time after the imports, and their peak memory."""
+def _growth() -> pd.DataFrame:
+    """Whole runs with default metrics and a folder, each in a fresh process. The imports are not timed."""
     rows = []
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for name, (*sizes, _) in CASES.items():
@@ -71,3 +75,25 @@ def compare() -> pd.DataFrame:
             growth = {f"× {key}": large[key] / small[key] for key in small}
             rows.append({"grows": name, "from": sizes[0], "to": sizes[1], **large, **growth})
     return pd.DataFrame(rows)
+
+
+def _graph_costs(file: Path, seconds: float) -> pd.DataFrame:
+    """Logistic SGD by one token and by diffusion, with 5 rows at each agent."""
+    graphs = {"ring": "ring --data.agents 50", file.name: shlex.quote(str(file))}
+    rows = []
+    for method, steps in (("TokenWalk", 10**6), ("Diffusion", 1000)):
+        for name, graph in graphs.items():
+            flags = f"--data.rows 5 --steps {steps} --cooperation {method} --cooperation.graph {graph}"
+            found = speed(job(flags), seconds)
+            rows.append({"method": method, "graph": name, **found.summary["graph"], "ns an update": found.ns})
+    table = pd.DataFrame(rows)
+    on_ring = table.groupby("method")["ns an update"].transform("first")
+    return table.assign(**{"× ring": table["ns an update"] / on_ring})
+
+
+def scaling(options: Options) -> Cases:
+    return {"growth": _growth}
+
+
+def graph(options: Options) -> Cases:
+    return {"costs": lambda: _graph_costs(needed(options.graph, "--graph FILE"), options.seconds)}

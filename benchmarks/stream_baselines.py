@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import random
 
-from benchmarks.baselines import Array, Workload, curve, indices, logistic_gradient, over_runs, table
-from benchmarks.stream_data import LR, delays, preferences, wave
+from benchmarks.baselines import Array, Workload, curve, indices, logistic_gradient, over_runs
+from benchmarks.problems import LR, delays, preferences, table, wave
 
 
 def _on_rows(

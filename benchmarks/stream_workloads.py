@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.baselines import table
-from benchmarks.stream_data import LR, delays, preferences, wave
+from benchmarks.problems import LR, delays, preferences, table, wave
 from benchmarks.workloads import stream
 from fedsgd.datamodules import Autoregression, Preferences, Process, TimeSeries
 from fedsgd.engines import Draw

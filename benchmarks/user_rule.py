@@ -1,18 +1,19 @@
-"""Times a user's own optimizer under every cooperation, beside a plain PyTorch loop."""
+"""A user's own optimizer: against the same rule built in, and against a plain PyTorch loop."""
 
-import time
-from collections.abc import Iterator
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import fedsgd
-from benchmarks.baselines import table
-from fedsgd.cooperation import SCAFFOLD, Alone, Centralized, DIGing, Federated, TokenWalk
+from benchmarks.plain_loop import plain_loop
+from benchmarks.problems import table
+from benchmarks.report import Cases, Options, Row, versus
+from benchmarks.timing import Speed, speed
+from fedsgd.cooperation import SCAFFOLD, Alone, Centralized, Cooperation, DIGing, Federated, TokenWalk
 from fedsgd.datamodules import Arrays
 from fedsgd.models import LogisticRegression
-from fedsgd.optim import Optimizer
+from fedsgd.optim import GradientDescent, Optimizer
 
 FEATURES, ROWS, AGENTS = 20, 10_000, 50
 
@@ -28,47 +29,61 @@ class SignMomentum(Optimizer):
         param -= group["lr"] * state["momentum"].sign()
 
 
-def _plain_loop(features: Tensor, labels: Tensor, steps: int = 10_000) -> float:
-    """Nanoseconds an update, with the rows drawn beforehand and no DataLoader."""
-    model = LogisticRegression(features=FEATURES)
-    optimizer = SignMomentum(model.parameters())
-    rows = torch.randint(ROWS, (steps,)).tolist()
-    started = time.perf_counter()
-    for row in rows:
-        optimizer.zero_grad()
-        model.loss(model(features[row : row + 1]), labels[row : row + 1]).backward()
-        optimizer.step()
-    return (time.perf_counter() - started) / steps * 1e9
+class Descent(Optimizer):
+    def update(self, param: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+        param -= group["lr"] * grad
 
 
-def compare(seconds: float) -> Iterator[dict[str, Any]]:
-    features, labels = map(torch.from_numpy, table(ROWS, FEATURES)[:2])
-    plain = min(_plain_loop(features, labels) for _ in range(2))
-    updates_a_step = {
-        Alone(): AGENTS,
-        Centralized(): AGENTS,
-        Federated(5, 0.2): AGENTS,
-        SCAFFOLD(5, 0.2): AGENTS,
-        TokenWalk(): 1,
-        DIGing(): AGENTS,
+class HeavyBall(Optimizer):
+    def update(self, param: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+        state["velocity"] = 0.9 * state["velocity"] + grad if state else grad.clone()
+        param -= group["lr"] * state["velocity"]
+
+
+TWINS = {
+    Descent: ("GradientDescent", GradientDescent),
+    HeavyBall: ("torch's SGD", partial(torch.optim.SGD, momentum=0.9)),
+}
+
+
+def _speed(optimizer: Any, cooperation: Cooperation, seconds: float) -> Speed:
+    features, labels, _ = table(ROWS, FEATURES)
+    arguments = {
+        "model": LogisticRegression(),
+        "data": Arrays(features, labels, agents=AGENTS),
+        "optimizer": partial(optimizer, lr=0.001),
+        "cooperation": cooperation,
+        "steps": 3 * 10**6 // (1 if isinstance(cooperation, TokenWalk) else AGENTS),
     }
-    for cooperation, updates in updates_a_step.items():
-        summary = fedsgd.train(
-            LogisticRegression(),
-            Arrays(features, labels, agents=AGENTS),
-            optimizer=SignMomentum,
-            cooperation=cooperation,
-            steps=int(seconds * 1e7 / updates),
-            engine="fused",
-            device="cpu",
-            metrics=["msd"],
-            verbose=False,
-        ).summary
-        nanoseconds = summary["seconds"]["train"] / summary["updates"] * 1e9
-        yield {
-            "cooperation": type(cooperation).__name__,
-            "plain loop ns": plain,
-            "fedsgd ns": nanoseconds,
-            "ratio": plain / nanoseconds,
-            "compile s": summary["seconds"]["compile"],
-        }
+    return speed(arguments, seconds)
+
+
+@cache
+def _in_a_loop(seconds: float) -> float:
+    features, labels = map(torch.from_numpy, table(ROWS, FEATURES)[:2])
+    return plain_loop(LogisticRegression(features=FEATURES), SignMomentum, features, labels, seconds)
+
+
+def _against_loop(cooperation: Cooperation, seconds: float) -> Row:
+    found = _speed(SignMomentum, cooperation, seconds)
+    return versus("PyTorch loop", _in_a_loop(seconds), found.ns) | found.compiling()
+
+
+def _against_twin(rule: Any, cooperation: Cooperation, seconds: float) -> Row:
+    name, twin = TWINS[rule]
+    built_in, own = (_speed(optimizer, cooperation, seconds) for optimizer in (twin, rule))
+    # Equal, but for the timer's noise.
+    return versus(name, built_in.ns, own.ns, target=0.9) | own.compiling()
+
+
+def user_rule(options: Options) -> Cases:
+    cases: Cases = {}
+    cooperation: Cooperation
+    for rule in TWINS:
+        for cooperation in (Federated(5, 0.2), TokenWalk()):
+            name = f"{rule.__name__} under {type(cooperation).__name__}"
+            cases[name] = partial(_against_twin, rule, cooperation, options.seconds)
+    for cooperation in (Alone(), Centralized(), Federated(5, 0.2), SCAFFOLD(5, 0.2), TokenWalk(), DIGing()):
+        name = f"SignMomentum under {type(cooperation).__name__}"
+        cases[name] = partial(_against_loop, cooperation, options.seconds)
+    return cases

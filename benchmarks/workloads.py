@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.baselines import table
+from benchmarks.problems import lms_step, table
 from fedsgd.cooperation import Diffusion, Federated, TokenWalk
 from fedsgd.datamodules import Arrays, SyntheticLinear
 from fedsgd.models import LinearRegression, LinearSVM, LogisticRegression, SoftmaxRegression
@@ -36,7 +36,7 @@ def montecarlo(features: int) -> dict[str, Any]:
         "model": LinearRegression(bias=False),
         "data": SyntheticLinear(truth=truth.tolist(), noise_variance=0.01),
         "sampler": Bernoulli(0.5),
-        "optimizer": GradientDescent(lr=0.005),
+        "optimizer": GradientDescent(lr=lms_step(features)),
         "metrics": {"distance": MSD(torch.from_numpy(truth))},
     }
 

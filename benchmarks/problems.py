@@ -1,8 +1,20 @@
-"""What both sides of the stream benchmarks share."""
+"""The data that both sides of a comparison share."""
 
 import numpy as np
 
 LR = 0.002
+
+
+def table(*shape: int) -> tuple[np.ndarray, ...]:
+    """Gaussian rows, their noisy labels ±1, and the weights behind these."""
+    rng = np.random.default_rng(0)
+    h, truth = rng.normal(size=shape), rng.normal(size=shape[-1]) / shape[-1] ** 0.5
+    return h, np.where(h @ truth + 0.3 * rng.normal(size=shape[:-1]) > 0, 1.0, -1.0), truth
+
+
+def lms_step(features: int) -> float:
+    """0.005, unless that would diverge."""
+    return min(0.005, 0.5 / features)
 
 
 def wave(length: int) -> np.ndarray:
