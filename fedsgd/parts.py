@@ -17,6 +17,24 @@ HOMES = {
     "cooperation": ("fedsgd.cooperation",),
     **dict.fromkeys(LINKS, ("fedsgd.links",)),
 }
+# Classes there that flags cannot name: bases, and those that need Python objects.
+ABSTRACT = frozenset(
+    {
+        "Optimizer",
+        "LRScheduler",
+        "Sampler",
+        "Cooperation",
+        "NetworkMethod",
+        "LinearModel",
+        "Arrays",
+        "Process",
+        "Averaging",
+        "Attack",
+        "Compression",
+        "Privacy",
+        "Fusion",
+    }
+)
 OPTIONAL = ("scheduler", *LINKS)
 # Arguments that are parts themselves, and their kinds.
 NESTED = {"source": "sampler", "server_optimizer": "optimizer"}
@@ -34,13 +52,18 @@ def kind_of(key: str) -> str:
     return NESTED.get(inner[-1], first) if inner else first
 
 
-def base_of(kind: str) -> type:
-    module, name = {
+def home_of_base(kind: str) -> tuple[str, str]:
+    """The module and the name of the class that all parts of this kind derive from."""
+    return {
         "model": ("torch.nn", "Module"),
         "data": ("fedsgd.data", "AgentData"),
         "optimizer": ("torch.optim", "Optimizer"),
         "scheduler": ("torch.optim.lr_scheduler", "LRScheduler"),
     }.get(kind, (HOMES[kind][0], kind.capitalize()))
+
+
+def base_of(kind: str) -> type:
+    module, name = home_of_base(kind)
     return getattr(import_module(module), name)
 
 

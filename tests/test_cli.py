@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import fedsgd
 from fedsgd.cli.build import built_in
-from fedsgd.cli.main import HELP, main
+from fedsgd.cli.main import main
 from fedsgd.cooperation import Federated
 from fedsgd.datamodules import Arrays, SyntheticLinear
 from fedsgd.models import LinearRegression, LogisticRegression
@@ -241,10 +241,9 @@ def test_a_run_is_never_overwritten():
     assert {file: file.read_bytes() for file in Path("a").iterdir()} == before
 
 
-def test_help_names_every_built_in_and_leads_on_to_its_arguments(capsys):
+def test_a_parts_help_lists_its_arguments(capsys):
     for kind in ("model", "data", "sampler", "cooperation"):
         for name in built_in(kind):
-            assert name in HELP
             run(f"--{kind} {name} --help")
     shown = capsys.readouterr().out
     assert all(

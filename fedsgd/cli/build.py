@@ -1,12 +1,11 @@
 """Turns flat settings into parts. jsonargparse reads each class's signature, and checks the values."""
 
 import contextlib
-import difflib
+import gc
 import inspect
 import json
 import os
 import sys
-from collections.abc import Collection
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -15,39 +14,12 @@ from typing import Any
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
-from fedsgd.cli.settings import Settings
+from fedsgd.cli.settings import NOTHING, Settings
+from fedsgd.cli.spelling import unknown_flag, unknown_name
 from fedsgd.errors import FedSGDError, SettingError
-from fedsgd.parts import FACTORIES, HOMES, NESTED, OPTIONAL, SUPPLIED, base_of, kind_of, parameters
+from fedsgd.parts import ABSTRACT, FACTORIES, HOMES, NESTED, OPTIONAL, SUPPLIED, base_of, kind_of, parameters
 from fedsgd.plot_settings import PlotSettings
 from fedsgd.settings import RunSettings
-
-NOTHING = (None, "null", "none", "None")
-_NOT_PARTS = frozenset(
-    {
-        "Optimizer",
-        "LRScheduler",
-        "Sampler",
-        "Cooperation",
-        "NetworkMethod",
-        "LinearModel",
-        "Arrays",
-        "Process",
-        "Averaging",
-        "Attack",
-        "Compression",
-        "Privacy",
-        "Fusion",
-    }
-)
-
-
-def _suggestion(word: str, options: Collection[str], prefix: str = "") -> str:
-    close = difflib.get_close_matches(word, options, n=1)
-    return (
-        f" Did you mean {prefix}{close[0]}?"
-        if close
-        else f" The choices are: {', '.join(options) or 'none'}."
-    )
 
 
 def built_in(kind: str) -> dict[str, type]:
@@ -55,21 +27,28 @@ def built_in(kind: str) -> dict[str, type]:
     return {
         name: cls
         for name, cls in members
-        if inspect.isclass(cls)
-        and issubclass(cls, base_of(kind))
-        and name not in _NOT_PARTS
-        and name[0] != "_"
+        if inspect.isclass(cls) and issubclass(cls, base_of(kind)) and name not in ABSTRACT and name[0] != "_"
     }
+
+
+def _import_libraries() -> None:
+    """Their million objects last to the end. Collecting among them, now and at exit, would cost seconds."""
+    if "lightning" not in sys.modules:
+        gc.disable()
+        try:
+            import_module("fedsgd.training.run")
+        finally:
+            gc.freeze()
+            gc.enable()
 
 
 def find_class(key: str, name: Any) -> type:
     """A built-in by its short name, or any class by its import path, also from the current folder."""
+    _import_libraries()
     kind, (module, _, attribute) = kind_of(key), str(name).rpartition(".")
     if not module:
         if attribute not in (known := built_in(kind)):
-            raise SettingError(
-                f"--{key}: there is no {kind} named {attribute!r}.{_suggestion(attribute, known)}"
-            )
+            raise unknown_name(key, attribute, known)
         return known[attribute]
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
@@ -125,19 +104,6 @@ def _number_if_written_so(value: Any) -> Any:
     return value
 
 
-def _owner_of(name: str, key: str) -> str:
-    """A hint at the built-in part that does take this argument."""
-    for kind in HOMES.keys() & {kind_of(key)} if key else HOMES:
-        if owners := [short for short, cls in built_in(kind).items() if name in parameters(cls)]:
-            return f" --{key or kind}.{name} belongs to {', '.join(owners[:3])}."
-    return ""
-
-
-def _arguments_of_kind(key: str) -> list[str]:
-    classes = built_in(kind_of(key)).values()
-    return list(dict.fromkeys(name for cls in classes for name in parameters(cls)))
-
-
 def _parse(cls: type, key: str, given: Settings) -> Settings:
     """All of the class's arguments by name, from those given and the defaults."""
     parser, prefix = parser_for(cls, key), f"{key}." * bool(key)
@@ -145,14 +111,7 @@ def _parse(cls: type, key: str, given: Settings) -> Settings:
     flags = []
     for name, value in given.items():
         if name not in known:
-            owner = f" for {cls.__name__}" if key else ""
-            options = (
-                known if key else [*known, *HOMES, "config", "out", "sweep", "resume", "checkpoint_seconds"]
-            )
-            hint = _owner_of(name, key) or _suggestion(
-                name, options or _arguments_of_kind(key), f"--{prefix}"
-            )
-            raise SettingError(f"There is no flag --{prefix}{name}{owner}.{hint}")
+            raise unknown_flag(key, name, known, cls.__name__)
         is_path = name.endswith("path")
         value = value if is_path else _number_if_written_so(value)
         flags.append(

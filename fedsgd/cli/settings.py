@@ -13,6 +13,7 @@ from fedsgd.parts import HOMES, UNRECORDED
 
 Settings = dict[str, Any]
 
+NOTHING = (None, "null", "none", "None")
 DEFAULT_PARTS: Settings = {
     "sampler": "MiniBatch",
     "optimizer": "GradientDescent",
