@@ -127,7 +127,7 @@ class Preprocessing:
             sheet.decimal = None
         sheet.refuse_totals()
         if self.fill is None and sheet.unit == "line":
-            for row, cells in enumerate(zip(*sheet.columns, strict=True)):
+            for row, cells in enumerate(zip(*map(np.asarray, sheet.columns), strict=True)):
                 if not any(str(cell).strip() for cell in cells):
                     raise sheet.error(
                         "is empty. Remove it, so that each prediction lines up with its row", row

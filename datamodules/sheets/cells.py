@@ -11,12 +11,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from fedsgd.errors import SettingError
 
+from . import bulk
 from .sheet import Sheet, folded
 
 _USUAL_MISSING = frozenset({"na", "n/a", "#n/a", "nan", "null", "?"})
+_ARROW_TEXT = pd.ArrowDtype(pa.large_string())
 _MARKS = {"point": (".", ","), "comma": (",", ".")}
 _PLAIN = {
     name: re.compile(rf"[-+−]?(\d+[{mark}]?\d*|[{mark}]\d+)([eE][-+]?\d+)?")
@@ -100,6 +103,13 @@ class Markers:
         return np.array([*infinite, *(_value(text, decimal) for text in self.own for decimal in _MARKS)])
 
 
+def _distinct(cells: Any) -> tuple[np.ndarray, Any]:
+    """Each row's place among the distinct cells, and these. Measurements repeat too seldom to be worth it."""
+    if cells.dtype == _ARROW_TEXT and len(pd.unique(first := cells[:1000])) > 0.9 * len(first):
+        return np.arange(len(cells)), cells
+    return pd.factorize(cells, use_na_sentinel=False)
+
+
 class Column:
     """One column of a sheet. Work is done once for each distinct cell."""
 
@@ -108,7 +118,7 @@ class Column:
         stored = sheet.columns[place]
         self.is_categorical = isinstance(stored.dtype, pd.CategoricalDtype)
         try:
-            self._codes, cells = pd.factorize(stored, use_na_sentinel=False)
+            self._codes, cells = _distinct(stored)
         except TypeError as error:
             raise sheet.error(
                 f"must have one value in each cell of column {self.title!r}: {error}"
@@ -116,6 +126,7 @@ class Column:
         is_plain = isinstance(cells.dtype, np.dtype) and cells.dtype.kind not in "mM"
         self._cells = np.asarray(cells, dtype=None if is_plain else object)
         self._is_numeric = self._cells.dtype.kind in "iuf"
+        self._in_bulk = pa.array(cells) if cells.dtype == _ARROW_TEXT else None
 
     @cached_property
     def _texts(self) -> np.ndarray:
@@ -123,13 +134,19 @@ class Column:
 
     @cached_property
     def _decimal(self) -> str:
-        return self._sheet.decimal or ("comma" if any(_marked(self._cells, "comma")) else "point")
+        cells = self._cells if self._in_bulk is None else self._cells[bulk.containing(self._in_bulk, ",")]
+        return self._sheet.decimal or ("comma" if any(_marked(cells, "comma")) else "point")
 
     @cached_property
     def _values(self) -> np.ndarray:
         if self._is_numeric:
             return self._cells.astype(float)
-        return np.array([_value(cell, self._decimal, bool(self._sheet.decimal)) for cell in self._cells])
+        values = np.full(len(self._cells), np.nan)
+        if self._in_bulk is not None:
+            values = bulk.plain_numbers(self._in_bulk, _MARKS[self._decimal][0])
+        left = np.isnan(values)
+        values[left] = [_value(cell, self._decimal, bool(self._sheet.decimal)) for cell in self._cells[left]]
+        return values
 
     @cached_property
     def _is_missing(self) -> np.ndarray:
@@ -146,7 +163,7 @@ class Column:
         return any(map(is_number, self._cells[~self._is_missing]))
 
     def markers_found(self) -> list[str]:
-        return [text for cell in self._cells[self._is_missing] if (text := text_of(cell))]
+        return [*filter(None, dict.fromkeys(map(text_of, self._cells[self._is_missing])))]
 
     def labels(self) -> np.ndarray:
         """Each row's text, or None where it is missing."""
@@ -174,7 +191,7 @@ class Column:
     def _sheet_shows(self, decimal: str) -> bool:
         sheet = self._sheet
         if decimal not in sheet.known:
-            sheet.known[decimal] = any(_shows_decimals(cells, decimal) for cells in sheet.columns)
+            sheet.known[decimal] = any(_shows_decimals(np.asarray(cells), decimal) for cells in sheet.columns)
         return sheet.known[decimal]
 
     def _refuse_doubtful_mark(self) -> None:

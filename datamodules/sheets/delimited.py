@@ -3,14 +3,29 @@
 import csv
 import io
 import re
+from collections.abc import Sequence
 from itertools import islice
+from typing import Any, NamedTuple
 
 from fedsgd import checks
 from fedsgd.errors import SettingError
 
+from . import bulk
+
 _SAMPLED_LINES = 50
+# Python splits this many lines of a long table, and Arrow the others.
+_HEAD_LINES, _LONG_LINES = 100, 1000
 # In order of preference: beside semicolons or tabs, commas mark decimals.
 _SEPARATORS = ";\t,| "
+
+
+class Lines(NamedTuple):
+    #: The cells of each row, and the line on which it ends.
+    rows: list[list[Any]]
+    numbers: list[int]
+    separator: str | None = None
+    #: The lines after those, as Arrow's columns. None is blank, and all are as long as the last row.
+    tail: Sequence[Any] = ()
 
 
 def _separator(text: str) -> str:
@@ -22,17 +37,21 @@ def _separator(text: str) -> str:
     return next((mark for mark in (best, " ") if 2 * counts[mark] > len(lines)), ",")
 
 
-def split_lines(where: str, text: str, skip_lines: int) -> tuple[list[list[str]], list[int], str]:
-    """The cells of each row, the line on which it ends, and the separator."""
+def checked_text(where: str, text: str, skip_lines: int) -> tuple[str, str]:
+    """What follows the skipped lines, and its separator."""
     text = "".join(text.split("\n", skip_lines)[skip_lines:])
     separator = _separator(text)
     cells = text.count("\n") + (len(text) // 8 if separator == " " else text.count(separator))
     checks.fits_in_memory(f"{where}, read as text,", 100 * cells, "Save it as Parquet, or use fewer rows.")
-    first = text.lstrip().partition("\n")[0].strip()
+    first = found[0].strip() if (found := re.search(r"\S.*", text)) else ""
     if separator == "," and re.fullmatch(r"\S+ +-?\d+,\d+", first) and first.count(",") == 1:
         raise SettingError(
             f"{where} starts with {first!r}, whose comma may part columns or mark decimals; add a header"
         )
+    return text, separator
+
+
+def split_lines(where: str, text: str, separator: str, skip_lines: int) -> Lines:
     lines = io.StringIO(text)
     reader = csv.reader(
         (line.replace("\t", " ").strip() for line in lines) if separator == " " else lines,
@@ -49,4 +68,16 @@ def split_lines(where: str, text: str, skip_lines: int) -> tuple[list[list[str]]
         raise SettingError(
             f"{where} has a stray or unclosed quote from line {numbers[-1] + 1} on: {error}"
         ) from error
-    return rows, numbers[1:], separator
+    return Lines(rows, numbers[1:], separator)
+
+
+def split_in_bulk(where: str, text: str, separator: str, skip_lines: int) -> Lines | None:
+    """The same many times faster, for a long table whose lines are regular after the first few."""
+    starts = [0, *(found.end() for found in islice(re.finditer("\n", text), _LONG_LINES))]
+    if separator == " " or len(starts) <= _LONG_LINES:
+        return None
+    # Both parts hold one line, which so vouches that the tail fits the head.
+    if not (columns := bulk.columns_of(text[starts[_HEAD_LINES - 1] :].rstrip("\n"), separator)):
+        return None
+    head = split_lines(where, text[: starts[_HEAD_LINES]], separator, skip_lines)
+    return head._replace(tail=[cells[1:] for cells in columns])

@@ -2,12 +2,15 @@
 
 import io
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from torch import Tensor
 from torch.utils.data import Dataset
 
@@ -16,8 +19,8 @@ from fedsgd.errors import SettingError
 
 from . import arrays
 from .cells import Markers, text_of
-from .delimited import split_lines
-from .headers import Row, find_header, is_blank, rectangle
+from .delimited import Lines, checked_text, split_in_bulk, split_lines
+from .headers import SAMPLED_ROWS, Row, find_header, is_blank, rectangle
 from .sheet import Layout, Sheet, position
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -61,36 +64,62 @@ def _worksheet_rows(setting: str, path: Path, layout: Layout) -> list[Row]:
     return cells[:, margin:].tolist()
 
 
+def _joined(head: np.ndarray, tail: pa.Array) -> Any:
+    return pd.arrays.ArrowExtensionArray(pa.concat_arrays([pa.array(head, tail.type), tail]))
+
+
 def _of_lines(
-    setting: str, path: Path, layout: Layout, names: list[str], markers: Markers, keep_blank: bool
+    lines: Lines,
+    setting: str,
+    path: Path,
+    layout: Layout,
+    names: list[str],
+    markers: Markers,
+    keep_blank: bool,
 ) -> Sheet:
-    where, separator = f"{setting}: {path}", None
-    if files.ending(path) in _WORKBOOKS:
-        rows = _worksheet_rows(setting, path, layout)
-        numbers = [layout.skip_lines + 1 + place for place in range(len(rows))]
-    else:
-        rows, numbers, separator = split_lines(where, files.read_text(setting, path), layout.skip_lines)
+    where, (rows, numbers, separator, tail) = f"{setting}: {path}", lines
     if not (filled := [place for place, row in enumerate(rows) if not is_blank(row)]):
         raise SettingError(f"{where} is not a table: it is empty")
-    start, has_header = find_header(where, [rows[place] for place in filled], layout.header, names, markers)
+    start, has_header = find_header(
+        where, [rows[place] for place in filled], tail, layout.header, names, markers
+    )
     kept = range(filled[start], filled[-1] + 1) if keep_blank else filled[start:]
     numbers = [numbers[place] for place in kept]
     cells = rectangle(where, [rows[place] for place in kept], numbers, has_header)
+    columns, body_numbers = list(cells[int(has_header) :].T), np.array(numbers[int(has_header) :])
+    if tail:
+        if len(filled) < SAMPLED_ROWS or len(tail) != len(columns):
+            raise SettingError(f"{where} has first lines that do not show its shape")
+        columns = [*map(_joined, columns, tail)]
+        body_numbers = np.append(body_numbers, numbers[-1] + 1 + np.arange(len(tail[0])))
     sheet = Sheet(
         setting,
         str(path),
         [text_of(cell) for cell in cells[0]] if has_header else None,
-        list(cells[int(has_header) :].T),
-        np.array(numbers[int(has_header) :]),
+        columns,
+        body_numbers,
         unit="line",
         separator=separator,
         ends_empty=len(rows[filled[-1]]) > cells.shape[1],
         remark=f"header on line {numbers[0]}" if has_header else "no header",
     )
-    for row in np.flatnonzero(cells[1:, -1] == cells[0, -1]) if has_header and cells.shape[1] > 1 else ():
-        if (cells[1 + row] == cells[0]).all():
+    for row in np.flatnonzero(columns[-1] == cells[0, -1]) if has_header and len(columns) > 1 else ():
+        if all(column[row] == title for column, title in zip(columns, cells[0], strict=True)):
             raise sheet.error("repeats the header; remove it", int(row))
     return sheet
+
+
+def _of_file(setting: str, path: Path, layout: Layout, **reading: Any) -> Sheet:
+    sheet_of: Callable[..., Sheet] = partial(_of_lines, setting=setting, path=path, layout=layout, **reading)
+    if files.ending(path) in _WORKBOOKS:
+        rows = _worksheet_rows(setting, path, layout)
+        return sheet_of(Lines(rows, [layout.skip_lines + 1 + place for place in range(len(rows))]))
+    where = f"{setting}: {path}"
+    text, separator = checked_text(where, files.read_text(setting, path), layout.skip_lines)
+    with suppress(SettingError):  # Only the reading of every line can tell what is wrong.
+        if lines := split_in_bulk(where, text, separator, layout.skip_lines):
+            return sheet_of(lines)
+    return sheet_of(split_lines(where, text, separator, layout.skip_lines))
 
 
 def _of_columns(setting: str, table: Any) -> Sheet:
@@ -133,7 +162,9 @@ def open_sheet(
     if ending is not None and ending not in _NUMPY + _PARQUET:
         names = [str(column) for column in wanted if position(column) is None]
         layout = replace(layout, header=False) if headerless and layout.header is None else layout
-        sheet = _of_lines(setting, table, layout, names, markers or Markers(), keep_blank)
+        sheet = _of_file(
+            setting, table, layout, names=names, markers=markers or Markers(), keep_blank=keep_blank
+        )
     elif layout.header is None and not layout.skip_lines:
         sheet = _of_columns(setting, table)
     else:
