@@ -150,7 +150,7 @@ def _convnet(options: Options) -> Row:
     from benchmarks.convnet import compare
 
     found = compare(options.seconds, options.device)
-    return versus("JAX", found["baseline ns"], found["fedsgd ns"]) | {"note": found["workload"]}
+    return versus("PyTorch loop", found["baseline ns"], found["fedsgd ns"]) | {"note": found["workload"]}
 
 
 def workloads(options: Options) -> Cases:

@@ -30,14 +30,15 @@ FLAGS = {
     "FullBatch": "--steps 100000",
     "ProjectedSubgradient": "--optimizer.radius 5",
     "MirrorDescent": "--optimizer.mirror entropic --optimizer.domain l1_ball",
-    "StepLR": "--scheduler.step_size 100000",
+    "StepLR": "--scheduler.step_size 100000 --scheduler.gamma 0.999",
     "CosineAnnealingLR": "--scheduler.T_max 100000",
     "FedSGD": "--cooperation.local_steps 1",
-    "LeastSquaresFusion": f"{_LINEAR} --model LinearRegression",
     "Channel": "--channel.drop 0.1 --channel.noise 0.001",
     "Krum": "--fusion.faulty 2",
     "TrimmedMean": "--fusion.faulty 2",
 }
+# Another name for Federated, and a method without steps, which the group `studies` times.
+_LEFT_OUT = ("FedAvg", "LeastSquaresFusion")
 # torch's own are many, so one stands for each family.
 _OF_TORCH = {
     "optimizer": ("SGD", "Adam", "RMSprop", "Adagrad", "Adadelta", "Rprop"),
@@ -64,8 +65,7 @@ def rows() -> dict[str, tuple[str, str]]:
     federated = built_in("cooperation")["Federated"]
     for kind in ("model", "sampler", "optimizer", "scheduler", "cooperation", *LINKS):
         for name, cls in built_in(kind).items():
-            is_alias = name != cls.__name__
-            if is_alias or (cls.__module__.startswith("torch") and name not in _OF_TORCH[kind]):
+            if name in _LEFT_OUT or (cls.__module__.startswith("torch") and name not in _OF_TORCH[kind]):
                 continue
             shared = f"{_AGENTS} {_ROUNDS * issubclass(cls, federated)}" * (kind == "cooperation")
             plain = "Federated" if kind in LINKS else "SGD"

@@ -48,6 +48,14 @@ def _analysis() -> Row:
     return versus("scikit-learn's optimum", seconds_of(partial(fit, features, labels)), own, "s")
 
 
+def _fusion() -> Row:
+    features, labels, _ = table(20_000, 100)
+    fused = job("--model LinearRegression --cooperation LeastSquaresFusion --steps 1")
+    own = seconds_of(lambda: train(fused, data=Arrays(features, labels, agents=50), metrics=[]))
+    pooled = seconds_of(partial(linear_model.Ridge(0.01 * len(labels)).fit, features, labels))
+    return versus("scikit-learn's ridge", pooled, own, "s")
+
+
 def _sweep(seconds: float) -> Row:
     arguments = _job(_LMS, seconds / len(STEP_SIZES))
     singly = seconds_of(lambda: [train(arguments, optimizer=GradientDescent(lr=lr)) for lr in STEP_SIZES], 1)
@@ -84,6 +92,7 @@ def studies(options: Options) -> Cases:
     }
     return cases | {
         "analyze, logistic on 20,000 rows": _analysis,
+        "LeastSquaresFusion of 50 agents": _fusion,
         f"a sweep of {len(STEP_SIZES)} step sizes": partial(_sweep, seconds),
         "a folder, with a checkpoint at every block": partial(_checkpoints, seconds),
         "resuming": partial(_resuming, seconds),

@@ -274,7 +274,12 @@ def test_an_installed_wheel_runs_beside_a_users_own_models_file(tmp_path):
     )
     Path("datamodules.py").write_text("raise RuntimeError('this must not be imported')\n")
     code = f"import sys; sys.path.insert(1, {str(site)!r}); import fedsgd.cli.main as m; "
-    code += "m.main(); print(sys.modules['fedsgd.models'].__file__)"
+    code += "m.main(); print(*sys.modules); print(sys.modules['fedsgd.models'].__file__)"
     flags = ["train", *SMALL.split(), "--model", "models.Mine"]
     done = subprocess.run([sys.executable, "-c", code, *flags], capture_output=True, text=True, check=True)
     assert done.stdout.splitlines()[-1] == str(site / "fedsgd" / "models" / "__init__.py")
+    assert not {"sklearn", "opacus", "fedsgd.engines.gpu.jit"} & {*done.stdout.split()}
+    slip = subprocess.run(
+        [sys.executable, "-c", code, *flags, "--data.row", "3"], capture_output=True, text=True
+    )
+    assert "Did you mean --data.rows?" in slip.stderr
