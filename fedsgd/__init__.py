@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fedsgd.errors import DivergenceError, FedSGDError, ResumeError, SettingError, StorageError
+from fedsgd.errors import DivergenceError, FedSGDError, RankError, ResumeError, SettingError, StorageError
 
 if TYPE_CHECKING:
     from fedsgd.training.analysis import Analysis, analyze
@@ -19,6 +19,7 @@ __all__ = [
     "DivergenceError",
     "Experiment",
     "FedSGDError",
+    "RankError",
     "Result",
     "ResumeError",
     "SettingError",

@@ -29,3 +29,7 @@ class DivergenceError(FedSGDError, ArithmeticError):
     def __init__(self, message: str, step: int = 0, run: int = 0, agent: int | None = None) -> None:
         super().__init__(message)
         self.step, self.run, self.agent = step, run, agent
+
+
+class RankError(FedSGDError, RuntimeError):
+    """Another process of the job has failed, or cannot be reached."""

@@ -1,6 +1,8 @@
 """What `fedsgd train` and `fedsgd analyze` do with their settings."""
 
 import os
+import pickle
+import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -65,7 +67,7 @@ def _cells(shared: Settings, sweep: Settings) -> "tuple[list[Cell], Settings]":
 
 def study(given: Settings, out: str | Path, **keeping: Any) -> "Study":
     """Run the sweep that the settings hold."""
-    from fedsgd.training.study import run_study
+    from fedsgd.training.study_run import run_study
 
     shared = {key: value for key, value in given.items() if key not in ("sweep", "out")}
     plot = plot_arguments(shared)
@@ -79,9 +81,8 @@ def _keeping(given: Settings) -> Settings:
     keeping: Settings = {
         "resume": choice("resume", str(given.pop("resume", False)).lower(), ("true", "false")) == "true"
     }
-    if "checkpoint_seconds" in given:
-        keeping["checkpoint_seconds"] = _number("checkpoint_seconds", given.pop("checkpoint_seconds"))
-    return keeping
+    numbers = (key for key in ("checkpoint_seconds", "devices", "num_nodes") if key in given)
+    return keeping | {key: _number(key, given.pop(key)) for key in numbers}
 
 
 def _number(key: str, value: Any) -> float:
@@ -91,10 +92,7 @@ def _number(key: str, value: Any) -> float:
         raise SettingError(f"--{key} must be a number, got {value!r}") from None
 
 
-def train(given: Settings) -> None:
-    keeping = _keeping(given)
-    if keeping["resume"] and not given.get("out"):
-        raise SettingError("--resume needs the run's folder: --resume FOLDER, or --out FOLDER --resume")
+def _train(given: Settings, keeping: Settings, is_first: bool) -> None:
     out, refused = str(given.pop("out", None) or _unused_folder()), []
     if given["sweep"]:
         refused = [cell.name for cell in study(given, out, **keeping).cells if cell.status == "refused"]
@@ -104,11 +102,39 @@ def train(given: Settings) -> None:
         settings, config = build(given)
         from fedsgd.training.run import train
 
-        print(_heading(config), flush=True)
+        if is_first:
+            print(_heading(config), flush=True)
         train(**settings, out=out, plot=plot, config=config, **keeping)
-    print(f"Wrote {out}. To see the curves: tensorboard --logdir {out}")
-    if refused:
+    if is_first:
+        print(f"Wrote {out}. To see the curves: tensorboard --logdir {out}")
+    if refused and is_first:
         raise FedSGDError(f"These cells were refused, for the reasons above: {'; '.join(refused)}")
+
+
+def train(given: Settings) -> None:
+    whole, keeping = pickle.dumps(given), _keeping(given)
+    if keeping["resume"] and not given.get("out"):
+        raise SettingError("--resume needs the run's folder: --resume FOLDER, or --out FOLDER --resume")
+    from fedsgd.ranks import launched
+
+    command = [sys.executable, "-P", "-c", f"from {__name__} import follow; follow()"]
+    with (
+        launched(keeping.get("devices"), keeping.get("num_nodes"), command, whole) as ranks,
+        ranks.together(),
+    ):
+        _train(given, keeping, ranks.is_first)
+
+
+def follow() -> None:
+    """A process that `train` has started. Its settings come from that one, which also reports all errors."""
+    from fedsgd.ranks import is_follower
+
+    try:
+        train(pickle.load(sys.stdin.buffer))
+    except (Exception, KeyboardInterrupt) as error:
+        if os.environ.get("FEDSGD_TRACEBACK"):
+            raise
+        sys.exit(1 if is_follower() else f"error: {error}")  # An orphan has to speak for itself.
 
 
 def analyze(given: Settings) -> None:

@@ -14,6 +14,7 @@ from fedsgd.engines import Table, draw, each, loop, when
 from fedsgd.errors import SettingError
 from fedsgd.links import EFFECTS, Cohort, Link
 from fedsgd.links.fusion import require_blind_to_gaps
+from fedsgd.parts import is_current
 from fedsgd.samplers import Gradient
 from fedsgd.theory.problem import Problem
 
@@ -51,6 +52,8 @@ class Federated(Cooperation):
     link_effects = EFFECTS
     #: Whether its aim stays the same when agents take unlike numbers of local steps.
     suits_unequal_work = False
+    #: Whether the `pool` of a cohort is the sum of those of its parts, if `fuse` is the weighted sum.
+    pool_is_additive = True
 
     def __init__(
         self,
@@ -129,7 +132,7 @@ class Federated(Cooperation):
         link.serve(
             self.cohorts.weights, self.cohorts.chances, is_full=self.cohorts.is_full, is_poisson=is_hidden
         )
-        if type(self).fuse is not Federated.fuse and not self._is_full():
+        if type(self).fuse is not Federated.fuse and not self.is_full:
             require_blind_to_gaps(self, link.size, 5)
         self.updates *= link.delivery
 
@@ -183,55 +186,77 @@ class Federated(Cooperation):
         step = self.learner.step
         return torch.minimum(draw("staleness", agent, step).integers(self.staleness + 1), step - 1)
 
-    def gather(self, w: Tensor, state: Any) -> tuple[Cohort, Any]:
-        """The round's cohort, and the results of its `work`, stacked."""
-        step, kept = self.learner.step, self.staleness + 1
-        cohort = self.link.delivered(self.cohorts.cohort(step))
+    @property
+    def is_full(self) -> bool:
+        """Whether an agent is heard from each place of each cohort."""
+        return self.cohorts.is_full and self.link.delivery == 1
+
+    def convene(self, w: Tensor) -> Cohort:
+        cohort = self.link.delivered(self.cohorts.cohort(self.learner.step))
         if self.staleness:
-            self._history.write(step % kept, w)
+            self._history.write(self.learner.step % (self.staleness + 1), w)
+        return cohort
 
-        slots = cohort.agents if self.keep_state else torch.arange(self.cohort_size)
+    def slot(self, agent: Tensor, place: Tensor) -> Tensor:
+        """The optimizer of the agent in this place of the cohort."""
+        return agent if self.keep_state else place
 
-        def member(place: Tensor) -> Any:
-            agent, slot = cohort.agents[place], slots[place] if self.keep_state else place
+    def attend(self, w: Tensor, state: Any, agent: Tensor, slot: Tensor, is_present: bool | Tensor) -> Any:
+        """The result of one place of the cohort."""
+
+        def member(_: Any = None) -> Any:
             if not self.keep_state:
                 self.learner.reset(slot)
             if self.link.fusion:
                 self._missed.write(slot, 0)
-            start = self._history.read((step - self._delay(agent)) % kept) if self.staleness else w
+            start = w
+            if self.staleness:
+                start = self._history.read((self.learner.step - self._delay(agent)) % (self.staleness + 1))
             return self.work(start, state, agent, slot)
 
-        def if_present(place: Tensor) -> Any:
-            return when(cohort.weights[place] > 0, lambda _: member(place), self.idle(w))
+        return member() if is_present is True else when(is_present, member, self.idle(w))
 
-        results = each(self.cohort_size, member if self._is_full() else if_present)
+    def pool(self, cohort: Cohort, results: Any) -> Any:
+        """What the server keeps of the stacked results of `work`: the fused change."""
         if self.link.fusion:  # To such a rule, an agent without any sample would be a vote for no change.
+            slots = self.slot(cohort.agents, torch.arange(self.cohort_size))
             has_learned = each(slots, self._missed.read) < self.efforts[cohort.agents]
             cohort = cohort._replace(weights=cohort.weights * has_learned)
-        return cohort, results
-
-    def _is_full(self) -> bool:
-        return self.cohorts.is_full and self.link.delivery == 1
-
-    def move(self, w: Tensor, cohort: Cohort, changes: Tensor) -> Tensor:
-        self.learner.inspect(changes, cohort.agents)
+        self.learner.inspect(results, cohort.agents)
         discounts = None
         if self.staleness_discount:
-            discounts = (1 + each(cohort.agents, self._delay).to(w.dtype)) ** -self.staleness_discount
-        change = self.link.collect(changes, cohort, self.fuse, discounts)
+            discounts = (1 + each(cohort.agents, self._delay).to(results.dtype)) ** -self.staleness_discount
+        return self.link.collect(results, cohort, self.fuse, discounts)
+
+    @property
+    def pools_by_sum(self) -> bool:
+        is_plain = type(self).fuse is Federated.fuse and self.link.effects <= {
+            "channel.drop",
+            "channel.noise",
+        }
+        return is_plain and is_current(self, "pool_is_additive", after=("pool",)) and self.pool_is_additive
+
+    def serve(self, w: Tensor, state: Any, pooled: Any) -> tuple[Tensor, Any]:
+        """The server's step."""
 
         def advance(w: Tensor) -> Tensor:
             if self.server_rule() is None:
-                w = w + self.server_lr * change.value
+                w = w + self.server_lr * pooled.value
             else:
-                w = self.learner.server_step(w, -change.value)
+                w = self.learner.server_step(w, -pooled.value)
             # The a_k of one cohort may sum to more than 1, and so lead out of a convex set.
             return self.learner.project(w)
 
-        return when((self._is_full() and not self.link.fusion) or change.arrived, advance, w)
+        return when((self.is_full and not self.link.fusion) or pooled.arrived, advance, w), state
 
     def step(self, w: Tensor, state: Any) -> tuple[Tensor, Any]:
-        return self.move(w, *self.gather(w, state)), state
+        cohort = self.convene(w)
+
+        def member(place: Tensor) -> Any:
+            agent, is_present = cohort.agents[place], self.is_full or cohort.weights[place] > 0
+            return self.attend(w, state, agent, self.slot(agent, place), is_present)
+
+        return self.serve(w, state, self.pool(cohort, each(self.cohort_size, member)))
 
     def samples_used(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
         return steps * self.link.delivery * ((self.cohorts.chances * self.efforts).numpy() @ usage.batches)

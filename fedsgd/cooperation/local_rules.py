@@ -12,6 +12,7 @@ from fedsgd.cooperation.base import Usage
 from fedsgd.cooperation.federated import Federated
 from fedsgd.engines import Table, each, loop
 from fedsgd.errors import SettingError
+from fedsgd.links import Cohort
 from fedsgd.samplers import Gradient
 from fedsgd.theory.problem import Problem
 
@@ -79,6 +80,7 @@ class SCAFFOLD(Federated):
     """
 
     suits_constraints = False
+    pool_is_additive = True
     suits_unequal_work = True
     # The server's v must stay the exact sum of the agents' v_k.
     link_effects = frozenset({"channel.drop"})
@@ -109,9 +111,13 @@ class SCAFFOLD(Federated):
     def idle(self, w: Tensor) -> tuple[Tensor, Tensor]:
         return torch.zeros_like(w), torch.zeros_like(w)
 
-    def step(self, w: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        cohort, (changes, control_changes) = self.gather(w, state)
-        return self.move(w, cohort, changes), state + self.weights[cohort.agents] @ control_changes
+    def pool(self, cohort: Cohort, results: tuple[Tensor, Tensor]) -> tuple[Gradient, Tensor]:
+        changes, control_changes = results
+        return super().pool(cohort, changes), self.weights[cohort.agents] @ control_changes
+
+    def serve(self, w: Tensor, state: Tensor, pooled: tuple[Gradient, Tensor]) -> tuple[Tensor, Tensor]:
+        change, control_change = pooled
+        return super().serve(w, state + control_change, change)
 
     def scalars_sent(self, steps: np.ndarray, usage: Usage) -> np.ndarray:
         return 2 * super().scalars_sent(steps, usage)

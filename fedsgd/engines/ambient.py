@@ -43,6 +43,10 @@ class Ambient:
     def values(self) -> list[Tensor]:
         return self._state.values
 
+    @property
+    def weight(self) -> Tensor:
+        return self._state.weight
+
     def set(self, values: list[Tensor], weight: Tensor) -> None:
         self._state, self._changes = _State(values, weight.double()), self._changes + 1
 

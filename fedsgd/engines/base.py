@@ -32,8 +32,11 @@ class EagerEngine(Engine):
 
     def __init__(self, program: Program, runs: int, seed: int) -> None:
         super().__init__(program, runs, seed)
-        # Dropout and torch.randn use torch's global generator. Each run has its own state for it.
-        seeds = (int(Draw(seed).at("torch", run).words()) for run in range(runs))
+        self.seed_generators(0)
+
+    def seed_generators(self, first_run: int) -> None:
+        """Dropout and torch.randn use torch's global generator. Each run has its own state for it."""
+        seeds = (int(Draw(self.seed).at("torch", first_run + run).words()) for run in range(self.runs))
         self.generator_states = [torch.Generator().manual_seed(value).get_state() for value in seeds]
 
     def __call__(self) -> None:

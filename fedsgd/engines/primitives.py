@@ -75,6 +75,8 @@ class Machine:
         self.memory = memory
         self.seed: Index = seed
         self.run: Index = run
+        #: What is added to the run's number in its draws, where other processes take the earlier runs.
+        self.first_run: Index | None = None
         self.depth = 0
         self.ambient: Ambient | None = None
 

@@ -92,7 +92,8 @@ class Draw:
 def draw(purpose: str, agent: Index, counter: Index) -> Draw:
     """The random values of the current run for this purpose, agent and counter."""
     active = machine()
-    return Draw(active.seed).at(purpose, active.run, agent, counter)
+    run = active.run if active.first_run is None else active.run + active.first_run
+    return Draw(active.seed).at(purpose, run, agent, counter)
 
 
 def setup_generator(seed: int, purpose: str) -> np.random.Generator:

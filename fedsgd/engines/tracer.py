@@ -58,12 +58,14 @@ class Tracer(Machine):
         self.graph = self.recorder.graph
         self._path: _Path | None = None
         self._branches = 0
+        #: Each write so far: its column, and the `scalar` of its row.
+        self.writes: list[tuple[Column, Node]] = []
 
     def node(self, value: Any) -> Node:
         return self.recorder.node(tensor_of(value))
 
-    def _count(self, count: Index) -> Node:
-        return self.graph.reshape(self.node(count), ())
+    def scalar(self, number: Index) -> Node:
+        return self.graph.reshape(self.node(number), ())
 
     def _index(self) -> Tensor:
         return self.recorder.placeholder(self.graph.add("index", (), (), torch.int64))
@@ -77,7 +79,7 @@ class Tracer(Machine):
         return trees.rebuild(like, map(self.recorder.placeholder, nodes))
 
     def loop(self, count: Index, body: Callable[[Tensor, T], T], carry: T) -> T:
-        turns = self._count(count)
+        turns = self.scalar(count)
         if turns.op == "constant" and turns.detail <= 1:
             return super().loop(turns.detail, body, carry)
         starts = [self.node(leaf) for leaf in trees.flatten(carry).values()]
@@ -104,14 +106,14 @@ class Tracer(Machine):
                 self.graph.add("emit", (unshaped(value),), (), value.dtype, (place, summed))
                 shapes.append(value.shape if summed else (len(ids), *value.shape))
             self.watch.check()
-        owner = self.graph.add("each", (self._count(len(ids)),), (), torch.bool, region)
+        owner = self.graph.add("each", (self.scalar(len(ids)),), (), torch.bool, region)
         return self._results(owner, result, shapes)
 
     def _picked(self, base: Node, row: Node) -> Tensor:
         return self.recorder.placeholder(self.graph.gather(base, row, (), ()))
 
     def _row(self, row: Index, rows: int) -> Node:
-        return self.graph.checked_index(self._count(row), rows)
+        return self.graph.checked_index(self.scalar(row), rows)
 
     def read(self, column: Column, row: Index) -> Tensor:
         node = self.graph.add("read", (self._row(row, column.rows),), column.shape, column.dtype, column)
@@ -120,6 +122,7 @@ class Tracer(Machine):
     def write(self, column: Column, row: Index, value: Tensor) -> None:
         if self._path:
             self._path.has_written = True
+        self.writes.append((column, self.scalar(row)))
         arguments = self._row(row, column.rows), unshaped(self.node(value))
         self.graph.add("write", arguments, (), column.dtype, column)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor
 
@@ -35,6 +36,12 @@ class Buffers:
     def stacked(self) -> list[Tensor]:
         """Each buffer with a row for each model."""
         return []
+
+    def hand_over(self) -> Any:
+        """Undo what the agents have done to one model's buffers since `in_use`, and give it."""
+
+    def take_over(self, handed: Any) -> None:
+        """Do it again. In the turns of an `each`, that merges the work of several processes."""
 
 
 class _OfEachAgent(Buffers):
@@ -84,6 +91,14 @@ class _OfOneModel(Buffers):
 
     def stacked(self) -> list[Tensor]:
         return [value[None] for value in self._ambient.values]
+
+    def hand_over(self) -> Any:
+        handed = self._ambient.values, self._ambient.weight
+        self._ambient.set(self._table.read(0), 0 * self._ambient.weight)
+        return handed
+
+    def take_over(self, handed: Any) -> None:
+        self._ambient.set(*handed)
 
 
 def buffers_for(setup: Setup) -> Buffers:

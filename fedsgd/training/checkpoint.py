@@ -1,6 +1,7 @@
 """What fedsgd adds to a Lightning checkpoint, and how a training goes on from it."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from fedsgd.engines.refusal import Untraceable
 from fedsgd.errors import ResumeError
 from fedsgd.training.identity import identity_of, require_same
 from fedsgd.training.optimizers import Stepper
+from fedsgd.training.program import PASSING
 from fedsgd.training.python_state import Decoder, Encoder, PartsState
 from fedsgd.training.result import about_output
 from fedsgd.training.simulation import Simulation
@@ -20,6 +22,8 @@ from fedsgd.training.storage import FORMAT
 
 #: Tensors and plain values only, so that it loads with `weights_only=True`.
 State = dict[str, Any]
+#: By the run and the slot.
+ByRun = dict[tuple[int, int], Any]
 
 
 def _plain_state(stepper: Stepper) -> dict[str, Any]:
@@ -40,7 +44,40 @@ def _plain_state(stepper: Stepper) -> dict[str, Any]:
 
 def _is_lasting(name: str) -> bool:
     """Snapshots are written anew in each block. A fault ends the run, so a checkpoint holds none."""
-    return "snapshots" not in name.partition("/")[0] and not name.startswith("fault/")
+    return "snapshots" not in name.partition("/")[0] and not name.startswith(("fault/", PASSING))
+
+
+def _merged(states: list[State]) -> State:
+    """Those of several stretches of runs, as one process with all the runs would have it."""
+    whole, *others = states
+    if not others:
+        return whole
+    tables = [{(name, x.shape[1:], x.dtype): x for name, x in state["tables"]} for state in states]
+    whole["tables"] = [
+        # The eager engine makes a column when it is first used, which not all runs may have done.
+        (
+            name,
+            torch.cat(
+                [
+                    own[name, shape, dtype]
+                    if (name, shape, dtype) in own
+                    else torch.zeros(len(state["weights"]), *shape, dtype=dtype)
+                    for own, state in zip(tables, states, strict=True)
+                ]
+            ),
+        )
+        for name, shape, dtype in dict.fromkeys(key for own in tables for key in own)
+    ]
+    whole["weights"] = torch.cat([state["weights"] for state in states])
+    for other in others if "generators" in whole else ():
+        whole["generators"] += other["generators"]
+        whole["optimizers"] |= other["optimizers"]
+        if "unresumable" in other:
+            whole["unresumable"] = other["unresumable"]
+        elif "python" in whole:
+            for live, more in zip(whole["python"]["live"], other["python"]["live"], strict=True):
+                live |= more
+    return whole
 
 
 class Checkpointer:
@@ -54,7 +91,10 @@ class Checkpointer:
         self._optimizers = [one for one in (simulation.learner.optimizers, simulation.learner.server) if one]
 
     def state(self) -> State:
-        """Its tensors are the training's own, so save it before the next block."""
+        """All processes must ask for it, and only in the first is it whole."""
+        return _merged(self.simulation.share.to_first(self._own_state()))
+
+    def _own_state(self) -> State:
         simulation = self.simulation
         engine = simulation.engine
         optimum = simulation.setup.optimum() if simulation.setup.optimum.cache_info().currsize else None
@@ -78,7 +118,7 @@ class Checkpointer:
         }
         if isinstance(engine, EagerEngine):
             live = simulation.learner.optimizers.live
-            state["optimizers"] = {key: _plain_state(stepper) for key, stepper in live.items()}
+            state["optimizers"] = self._renumbered(live, _plain_state)
             state["generators"] = list(engine.generator_states)
             state |= self._objects()
             warning = f"The run cannot be resumed, because {state.get('unresumable')}."
@@ -87,11 +127,15 @@ class Checkpointer:
             state["unresumable"] = "it was saved in the middle of a block"
         return state
 
+    def _renumbered(self, live: ByRun, encode: Callable[[Any], Any]) -> ByRun:
+        """By the run's number among all runs, and the slot."""
+        return {(self.simulation.share.first + run, slot): encode(x) for (run, slot), x in live.items()}
+
     def _objects(self) -> State:
         assert self._parts
         shared = self._parts.watch
         try:
-            live = [{key: Encoder(shared)(x) for key, x in one.live.items()} for one in self._optimizers]
+            live = [self._renumbered(one.live, lambda x: Encoder(shared)(x)) for one in self._optimizers]
             return {
                 "python": {"live": live, "parts": self._parts.encoded(), "block": self.simulation.block_steps}
             }
@@ -121,14 +165,15 @@ class Checkpointer:
             simulation.advance()  # Step 0 gives every table its form.
             self._restore_tables(state["tables"])
             if isinstance(simulation.engine, EagerEngine):
-                simulation.engine.generator_states = list(state["generators"])
+                simulation.engine.generator_states = list(simulation.share.own(state["generators"]))
                 self._restore_objects(state["python"])
             simulation.go_on_from(state["step"], state["curves"], state.get("python", {}).get("block", 1))
             simulation.seconds["train"] = state.get("seconds", 0.0)
 
     def _restore_tables(self, tables: list[tuple[str, Tensor]]) -> None:
         memory = self.simulation.engine.memory
-        stored = {(name, tuple(x.shape), x.dtype): x for name, x in tables if _is_lasting(name)}
+        own = ((name, self.simulation.share.own(x)) for name, x in tables if _is_lasting(name))
+        stored = {(name, tuple(x.shape), x.dtype): x for name, x in own}
         columns = {
             (column.name, (memory.runs, column.rows, *column.shape), column.dtype): column
             for column in memory
@@ -146,9 +191,12 @@ class Checkpointer:
 
     def _restore_objects(self, saved: State) -> None:
         assert self._parts
+        share = self.simulation.share
         for replicas, live in zip(self._optimizers, saved["live"], strict=True):
             with torch.random.fork_rng(devices=[]):
                 replicas.live = {
-                    key: Decoder()(x, replicas.build(self.simulation.start)) for key, x in live.items()
+                    (run - share.first, slot): Decoder()(x, replicas.build(self.simulation.start))
+                    for (run, slot), x in live.items()
+                    if 0 <= run - share.first < share.runs
                 }
         self._parts.restore(saved["parts"])

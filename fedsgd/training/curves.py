@@ -5,11 +5,12 @@ import math
 import pandas as pd
 import torch
 from torch import Tensor
-from torchmetrics import MetricCollection
+from torchmetrics import Metric, MetricCollection
 
 from fedsgd.engines.randomness import setup_generator
 from fedsgd.training.metrics import CurveMetric, ExcessRisk, MeanRisk
 from fedsgd.training.regret import Regret
+from fedsgd.training.share import Share
 
 MEASURING_SECONDS = 2.0
 _FEWEST_SAMPLED = 100
@@ -21,6 +22,13 @@ def _collection(metrics: dict[str, CurveMetric]) -> MetricCollection:
     shared = ["risk", "excess_risk"] if (type(risk), type(excess)) == (MeanRisk, ExcessRisk) else []
     groups = [[name] for name in metrics if name not in shared] + [shared] * bool(shared)
     return MetricCollection(dict(metrics), compute_groups=groups or False)
+
+
+def _over_all_runs(metric: Metric, share: Share) -> Tensor:
+    with metric.sync_context(
+        lambda state, group: share.gather(state.clone()), distributed_available=lambda: share.holders > 1
+    ):
+        return metric.compute()
 
 
 class Curves:
@@ -56,7 +64,7 @@ class Curves:
         return sampled
 
     def record(
-        self, weights: Tensor, regrets: Tensor | None, buffers: Tensor | None = None
+        self, share: Share, weights: Tensor, regrets: Tensor | None, buffers: Tensor | None
     ) -> list[dict[str, float]]:
         """Measure the next logged points from weights (runs, points, models, size), and give their rows.
 
@@ -82,7 +90,8 @@ class Curves:
                 are_same = is_start and all(bool((x == x[:1, :, :1]).all()) for x in given)
                 first_input, *others = (x[:2, :, :1] if are_same else x[:, chosen] for x in given)
                 collection.update(first_input, **({"buffers": others[0]} if others else {}))
-                for name, (means, errors) in collection.compute().items():
+                for name, metric in collection.items(copy_state=False):
+                    means, errors = _over_all_runs(metric, share)
                     for place, mean, error in zip(chosen, means.tolist(), errors.tolist(), strict=True):
                         rows[place] |= {name: mean, f"{name}_stderr": error}
         self.rows += rows

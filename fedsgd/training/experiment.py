@@ -11,9 +11,11 @@ from lightning.pytorch.callbacks import LearningRateMonitor
 from fedsgd import checks
 from fedsgd.data import AgentData
 from fedsgd.errors import SettingError
+from fedsgd.ranks import ALONE, Group, Ranks
 from fedsgd.theory.problem import Model
 from fedsgd.training import board
 from fedsgd.training.checkpoint import Checkpointer
+from fedsgd.training.identity import require_same_everywhere
 from fedsgd.training.recipe import Recipe
 from fedsgd.training.result import Result
 from fedsgd.training.setup import Problems
@@ -47,12 +49,14 @@ class Experiment(LightningModule):
         self.recipe = checks.filled(Recipe, {"model": model, **settings})
         self._simulation: Simulation | None = None
         self._data: AgentData | None = None
+        self._result: Result | None = None
 
-    def prepare(self, data: AgentData, problems: Problems | None = None) -> Simulation:
+    def prepare(self, data: AgentData, problems: Problems | None = None, ranks: Ranks = ALONE) -> Simulation:
         """Check all settings, solve for the optimum and compile. `fit` does this if need be."""
         if self._simulation is None:
-            self._simulation, self._data = Simulation(self.recipe, data, problems), data
+            self._simulation, self._data = Simulation(self.recipe, data, problems, ranks), data
             self.checkpointer = Checkpointer(self._simulation, data)
+            require_same_everywhere(ranks, self.checkpointer.identity | {"steps": self.recipe.steps})
         elif data is not self._data:
             raise SettingError("This Experiment was set up on other data; make a new one")
         return self._simulation
@@ -74,24 +78,34 @@ class Experiment(LightningModule):
         return self.simulation.step
 
     def result(self) -> Result:
-        return Result.of(self.simulation)
+        """With several processes, all must call it together, unless `fit` has ended."""
+        return self._result or Result.of(self.simulation)
 
     def forward(self, features: torch.Tensor) -> Any:
         return self.model(features)
 
     def setup(self, stage: str) -> None:
-        if self.trainer.world_size > 1:
-            raise SettingError("An Experiment runs in one process, on all of its cores; use devices=1")
         if any(isinstance(callback, LearningRateMonitor) for callback in self.trainer.callbacks):  # type: ignore[attr-defined]
             raise SettingError(
                 "LearningRateMonitor cannot see an Experiment's optimizers, which are inside its step"
             )
-        self.prepare(self.trainer.datamodule)  # type: ignore[attr-defined]
+        is_shared = self.trainer.world_size > 1
+        if is_shared and self._simulation and self._simulation.share.ranks.size == 1:
+            raise SettingError("This Experiment was set up for one process; leave that to Trainer.fit")
+        if is_shared:  # Lightning's DDP wants a parameter. No gradient ever reaches it.
+            self.placeholder, self.strict_loading = torch.nn.Parameter(torch.zeros(())), False
+        ranks = Group() if is_shared and not self._simulation else ALONE
+        self.prepare(self.trainer.datamodule, ranks=ranks)  # type: ignore[attr-defined]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return _BlockCounter([torch.zeros(())], {})
 
+    def on_train_end(self) -> None:
+        if self.trainer.world_size > 1:  # Afterwards, a script often asks for it in one process only.
+            self._result = self.result()
+
     def on_train_start(self) -> None:
+        self._result = None
         self._started = time.perf_counter() - self.simulation.seconds["train"]
         for logger in () if self.simulation.curves.rows else self.loggers:
             board.lay_out(logger, self.simulation.forecast.lines.columns)

@@ -43,7 +43,7 @@ def sharing_no_state(recipe: Recipe, ignored: tuple[Any, ...]) -> Iterator[None]
 def divergence(setup: Setup, step: int, run: int, fault: Fault | None) -> DivergenceError:
     recipe, agent = setup.recipe, None
     place = f"step {step:,}" + (f" of run {run}" if recipe.runs > 1 else "")
-    if fault is None or fault.step > step:
+    if fault is None:
         cause = "the weights became huge or NaN."
     elif fault.agents > 1:
         cause = f"{fault.agents:,} agents gave NaN or infinity."

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from fedsgd.data import Rows
 from fedsgd.engines import Draw
-from fedsgd.errors import ResumeError
+from fedsgd.errors import ResumeError, SettingError
 from fedsgd.parts import HOMES, LINKS, UNRECORDED, parameters
+from fedsgd.ranks import Ranks
 from fedsgd.samplers import Sampler
 from fedsgd.theory.problem import Problem
 from fedsgd.training.describe import arguments_of, plain
@@ -99,6 +100,10 @@ def _data_sketch(problem: Problem) -> Tensor:
     return _sketch([rows.features, rows.targets, rows.sizes, problem.weights, *(test or ())])
 
 
+def identity_of_data(problem: Problem) -> Identity:
+    return {"The data": problem.recall("sketch", lambda: _data_sketch(problem))}
+
+
 def identity_of(simulation: Simulation, data: Any) -> Identity:
     """To be taken before the first step."""
     recipe, problem, optimizer = simulation.recipe, simulation.problem, simulation.rule.example
@@ -121,7 +126,7 @@ def identity_of(simulation: Simulation, data: Any) -> Identity:
     found |= {name: getattr(recipe, name) for name in ("runs", "seed", "points")}
     found |= {"dtype": str(problem.dtype), "metrics": list(simulation.curves.metrics)}
     return found | {
-        "The data": problem.recall("sketch", lambda: _data_sketch(problem)),
+        **identity_of_data(problem),
         "The model's start": _sketch(filter(_is_plain, problem.model.module.state_dict().values())).float(),
     }
 
@@ -131,21 +136,40 @@ def _are_close(old: Tensor, new: Tensor) -> bool:
     return old.shape == new.shape and bool(((old - new).abs() <= tolerance * old[:, :1]).all())
 
 
-def require_same(old: Identity, new: Identity) -> None:
+def _differences(old: Identity, new: Identity) -> str:
     differences: list[str] = []
     for key in {**old, **new}:
         before, now = old.get(key, _AT_DEFAULT), new.get(key, _AT_DEFAULT)
         if isinstance(before, Tensor):
-            differences += [] if differences or _are_close(before, now) else [f"{key} is not what it was"]
-        elif before != now and repr(before) != repr(now):  # NaN differs from itself.
+            differences += (
+                []
+                if differences or (isinstance(now, Tensor) and _are_close(before, now))
+                else [f"{key} is not what it was"]
+            )
+        elif isinstance(now, Tensor) or (
+            before != now and repr(before) != repr(now)
+        ):  # NaN differs from itself.
             is_file = str(before).startswith(_DIGEST)
             differences.append(
                 f"{key} has other contents"
                 if is_file
                 else f"{key} was {before!s:.60}, and is now {now!s:.60}"
             )
-    if differences:
-        raise ResumeError(f"{'; '.join(differences[:5])}. Only steps may change.")
+    return "; ".join(differences[:5])
+
+
+def require_same(old: Identity, new: Identity) -> None:
+    if differences := _differences(old, new):
+        raise ResumeError(f"{differences}. Only steps may change.")
+
+
+def require_same_everywhere(ranks: Ranks, own: Identity) -> None:
+    first, *others = ranks.gather(own)
+    for rank, other in enumerate(others, start=1):
+        if differences := _differences(first, other):
+            raise SettingError(
+                f"All processes must be given the same training. From process 0 to {rank}: {differences}."
+            )
 
 
 def require_same_config(

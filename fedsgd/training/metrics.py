@@ -32,7 +32,7 @@ class CurveMetric(Metric):
     sampled_agents: Tensor | None = None
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(sync_on_compute=False)  # Processes may be at work on different trainings.
         self.add_state("values", default=[], dist_reduce_fx="cat")
 
     def measure(self, weights: Tensor) -> Tensor:

@@ -9,14 +9,18 @@ from torch import Tensor
 
 from fedsgd.cooperation import Cooperation
 from fedsgd.engines import Table, loop, when
-from fedsgd.engines.primitives import Memory, SharedTable
+from fedsgd.engines.base import Engine
+from fedsgd.engines.primitives import Memory, SharedTable, machine
 from fedsgd.errors import SettingError
 from fedsgd.optim.projected import running_mean
-from fedsgd.training.learner import StreamLearner
+from fedsgd.training.learner import Fault, StreamLearner
 from fedsgd.training.schedule import Schedule
 
+#: Starts the names of tables whose contents do not outlast a step.
+PASSING = "passing "
 
-class _Run(NamedTuple):
+
+class Run(NamedTuple):
     w: Tensor
     cooperation: Any
     # In float32, a step's share of it would soon be lost to rounding.
@@ -28,9 +32,16 @@ class _Run(NamedTuple):
     def output(self) -> Tensor:
         return self.w if self.average is None else self.average.to(self.w.dtype)
 
+    def averaged(self, step: Tensor) -> Tensor | None:
+        """The average with the weights from which this step starts."""
+        return None if self.average is None else running_mean(self.average, self.w.double(), step.item())
+
 
 class Program:
-    """`plan` the next block, let an engine call this, and then read `snapshots` and `divergence`."""
+    """`run` the next block on an engine that was made for this, and then read `snapshots` and `divergence`.
+
+    The engine's runs draw as those from `first_run` on.
+    """
 
     def __init__(
         self,
@@ -42,6 +53,7 @@ class Program:
         excess: Callable[[Tensor, Tensor], Tensor] | None,
         norm_limit: float,
         most_stops: int,
+        first_run: int | None = None,
     ) -> None:
         self.learner, self.cooperation, self.schedule = learner, cooperation, schedule
         self.averaged, self.most_stops, self._excess = averaged, most_stops, excess
@@ -51,17 +63,28 @@ class Program:
         self._state, self._snapshots = Table("run", 1), Table("snapshots", most_stops)
         self._regrets = Table("regret snapshots", most_stops)
         self._buffers = Table("buffer snapshots", most_stops)
-        self._block = SharedTable(torch.zeros(2, dtype=torch.int64))
+        self._first_run = None if first_run is None else SharedTable(torch.tensor([first_run]))
+        self._orders = SharedTable(torch.zeros(2, dtype=torch.int64))
         self._stretches = SharedTable(torch.zeros(most_stops, 2, dtype=torch.int64))
         self._has_begun = False
 
+    def run(self, engine: Engine, done: int, stops: list[int]) -> None:
+        """Go on from step `done`, and take a snapshot at each of `stops`."""
+        self.plan(done, stops)
+        engine()
+
     def plan(self, done: int, stops: list[int]) -> None:
-        """The next call goes on from step `done`, and takes a snapshot at each of `stops`."""
-        self._block.values[:] = torch.tensor([not self._has_begun, len(stops)])
+        self._announce(len(stops))
         self._stretches.values[: len(stops)] = torch.tensor([(a, b - a) for a, b in pairwise([done, *stops])])
+        self._plan_settings(done, stops[-1])
+
+    def _announce(self, count: int) -> None:
+        self._orders.values[:] = torch.tensor([not self._has_begun, count])
         self._has_begun = True
-        if self.schedule and not self.schedule.compiled and stops[-1] > done:
-            self.schedule.fill(done, stops[-1] - done)
+
+    def _plan_settings(self, done: int, end: int) -> None:
+        if self.schedule and not self.schedule.compiled and end > done:
+            self.schedule.fill(done, end - done)
 
     def snapshots(self, memory: Memory, count: int) -> Tensor:
         """The outputs at the first `count` stops, as (runs, stops, models, weights)."""
@@ -82,43 +105,62 @@ class Program:
         faults = [(fault.step, run) for run, fault in self.learner.faults(memory).items()]
         return min([*faults, *((int(steps[run]), int(run)) for run in steps.nonzero())], default=None)
 
+    def fault(self, memory: Memory, step: int, run: int) -> Fault | None:
+        """The agents that failed in this step of this run, if that is how it diverged."""
+        fault = self.learner.faults(memory).get(run)
+        return fault if fault and fault.step == step else None
+
     def __call__(self) -> None:
-        when(self._block.read(0).bool(), self._begin, None)
+        if self._first_run:
+            machine().first_run = self._first_run.read(0)
+        when(self._orders.read(0).bool(), self._begin, None)
+        self._block(self._orders.read(1))
+
+    def _block(self, count: Tensor) -> None:
         with self.learner.buffers.in_use():
-            self._state.write(0, loop(self._block.read(1), self._stretch, self._state.read(0)))
+            self._state.write(0, loop(count, self._stretch, self._state.read(0)))
 
     def _begin(self, _: None) -> None:
-        self.learner.step, self.learner.settings = torch.tensor(0), ()
+        self._enter(torch.tensor(0))
         self.learner.start()
-        self.cooperation.link.begin(self.learner.step)
         w = self._start.clone()
         average, regret = (
             w.double() if self.averaged else None,
             torch.zeros((), dtype=torch.float64) if self._excess else None,
         )
         with self.learner.buffers.in_use():
-            self._state.write(0, _Run(w, self.cooperation.start(w), average, regret, torch.tensor(0)))
+            self._state.write(0, Run(w, self.cooperation.start(w), average, regret, torch.tensor(0)))
 
-    def _stretch(self, stop: Tensor, run: _Run) -> _Run:
+    def _stretch(self, stop: Tensor, run: Run) -> Run:
         done, length = self._stretches.read(stop)
         run = loop(length, lambda index, run: self._step(done + index + 1, run), run)
+        self._keep_snapshot(stop, run)
+        return run
+
+    def _keep_snapshot(self, stop: Tensor, run: Run) -> None:
         self._snapshots.write(stop, run.output())
         self._buffers.write(stop, self.learner.buffers.stacked())
         if self._excess:
             self._regrets.write(stop, run.regret)
-        return run
 
-    def _step(self, step: Tensor, run: _Run) -> _Run:
+    def _enter(self, step: Tensor, scheduled: Tensor | None = None) -> None:
         self.learner.step = step
-        self.learner.settings = self.schedule.settings(step) if self.schedule else ()
-        average = None if run.average is None else running_mean(run.average, run.w.double(), step.item())
+        self.learner.settings = (
+            self.schedule.settings(scheduled) if self.schedule and scheduled is not None else ()
+        )
         self.cooperation.link.begin(step)
+
+    def _step(self, step: Tensor, run: Run) -> Run:
+        self._enter(step, self.schedule.row(step) if self.schedule else None)
+        average = run.averaged(step)
         if not isinstance(after := self.cooperation.step(run.w, run.cooperation), tuple | list):
             raise SettingError(f"{type(self.cooperation).__name__}.step must return both w and the state")
-        w, state = after
         self.cooperation.link.end(self.cooperation)
+        return self._moved(step, run._replace(average=average), *after)
+
+    def _moved(self, step: Tensor, run: Run, w: Tensor, state: Any) -> Run:
         is_fine = (w.square().sum() < self._limit) | (run.diverged_at > 0)
-        run = _Run(w, state, average, run.regret, torch.where(is_fine, run.diverged_at, step))
+        run = Run(w, state, run.average, run.regret, torch.where(is_fine, run.diverged_at, step))
         if self._excess is None or run.regret is None:
             return run
         return run._replace(regret=run.regret + self._excess(run.output(), step))

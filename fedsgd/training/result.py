@@ -19,6 +19,7 @@ from fedsgd.objective import copy_of
 from fedsgd.parts import is_current
 from fedsgd.plot_settings import PlotSettings
 from fedsgd.samplers import Sequential
+from fedsgd.training import division
 from fedsgd.training.costs import COSTS, costs
 from fedsgd.training.forecast import KINDS, lines_of
 from fedsgd.training.prediction import predictions
@@ -50,7 +51,9 @@ def _walked(simulation: Simulation) -> _Walked | None:
         or not is_current(walk, "visit", after=("start", "step"))
     ):
         return None
-    visits = walk.visits.contents(simulation.engine.memory).double().mean(0).numpy()
+    visits = (
+        simulation.share.of_all_runs(walk.visits.contents(simulation.engine.memory)).double().mean(0).numpy()
+    )
     return _Walked(visits, walk.links, walk.agent_labels())
 
 
@@ -65,7 +68,9 @@ def _privacy(simulation: Simulation) -> dict[str, Any]:
         exposures = list(zip(sampler.rates.tolist(), releases.tolist(), strict=True))
     else:
         exposures = simulation.recipe.cooperation.link.exposures(memory)
-    spent = worst_epsilon(privacy.noise, privacy.delta, exposures)
+    spent = worst_epsilon(
+        privacy.noise, privacy.delta, [x for own in simulation.share.gather(exposures) for x in own]
+    )
     unit = "sample" if isinstance(sampler, PrivateBatches) else "agent"
     return {
         "privacy": dict(
@@ -124,7 +129,11 @@ class Result:
         best = {
             name: value for name, value in best.items() if name not in ("preprocessing", "libsvm", "columns")
         }
-        notes = list(simulation.notes)
+        weights, processes = (
+            simulation.share.of_all_runs(simulation.weights),
+            division.summary(simulation.share, simulation.program),
+        )
+        notes = simulation.notes + division.advice(processes, simulation.seconds["train"])
         if not simulation.is_done:
             logged = curves.rows[-1]["step"] if curves.rows else simulation.step
             earlier = f" The final values are those of step {logged:,}." * (logged < simulation.step)
@@ -133,7 +142,7 @@ class Result:
             cause = "privacy.clip times privacy.noise" if recipe.privacy else "the step size"
             cause = "the attack" if recipe.attack else cause
             notes.append(f"The {risen} ended far above where it began, so {cause} is probably too large.")
-        elif recipe.steps > 1 and bool((simulation.weights == simulation.start).all()):
+        elif recipe.steps > 1 and bool((weights == simulation.start).all()):
             notes.append("The weights never moved. An optimizer must change its parameters in place.")
         used, rows = (
             spent["samples"].iloc[-1],
@@ -145,6 +154,7 @@ class Result:
             "format": FORMAT,
             "engine": simulation.engine.name,
             "device": simulation.engine.device,
+            **({"processes": processes} if processes else {}),
             "finished": simulation.is_done,
             "steps": simulation.step,
             "runs": recipe.runs,
@@ -166,9 +176,9 @@ class Result:
             curves.frame(),
             forecast.lines.loc[: simulation.step].reset_index(),
             spent.iloc[:-1],
-            agent_table(setup, curves.metrics if simulation.is_done else {}, simulation.measurable()),
+            agent_table(setup, curves.metrics if simulation.is_done else {}, simulation.measurable(weights)),
             copy_of(problem.model.module).eval(),
-            simulation.weights,
+            weights,
             optimum.weights if optimum else None,
             summary,
             title,
@@ -253,9 +263,10 @@ class Result:
         summary = self.summary
         if (seconds := summary.get("seconds")) is None:
             return f"An unfinished run, at step {summary['steps']:,}"
+        shared = f" in {summary['processes']['count']} processes" if "processes" in summary else ""
         return (
             f"{summary['updates']:,} updates in {seconds['train']:.2f} s on the {summary['engine']} engine"
-            f"{' on the GPU' * (summary.get('device') == 'cuda')} "
+            f"{' on the GPU' * (summary.get('device') == 'cuda')}{shared} "
             f"(set-up {seconds['setup']:.2f} s, compiling {seconds['compile']:.2f} s)"
         )
 

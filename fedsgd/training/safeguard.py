@@ -14,6 +14,7 @@ import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from fedsgd.ranks import Ranks
 from fedsgd.training.folder import RunFolder
 
 
@@ -32,22 +33,30 @@ class SafeWrites(TorchCheckpointIO):
 
 
 class Safeguard(Callback):
-    """`stopped_by` is the number of the signal that has asked the training to stop, if any."""
+    """`stopped_by` is the number of the signal that has asked the training to stop, if any.
 
-    def __init__(self, folder: RunFolder | None, seconds: float) -> None:
-        self._folder, self._seconds, self._saved_at = folder, seconds, time.monotonic()
+    It goes last among the callbacks. All processes stop, and save, when one of them would.
+    """
+
+    def __init__(self, path: Path | None, seconds: float, ranks: Ranks) -> None:
+        self._path, self._seconds, self._ranks, self._saved_at = path, seconds, ranks, time.monotonic()
         self.stopped_by: int | None = None
 
     def save(self, trainer: Trainer) -> None:
-        if self._folder:
+        if self._path:
             for logger in trainer.loggers:  # The checkpoint notes how long their files are.
                 logger.experiment.flush()  # type: ignore[attr-defined]
-            trainer.save_checkpoint(self._folder.latest, weights_only=False)
+            trainer.save_checkpoint(self._path, weights_only=False)
         self._saved_at = time.monotonic()
 
+    def agree_on_signal(self) -> None:
+        self.stopped_by = next(filter(None, self._ranks.gather(self.stopped_by)), None)
+
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        trainer.should_stop |= self.stopped_by is not None
-        if not trainer.should_stop and time.monotonic() - self._saved_at >= self._seconds:
+        should_stop = trainer.should_stop or self.stopped_by is not None or self._ranks.is_halted
+        is_due = time.monotonic() - self._saved_at >= self._seconds
+        trainer.should_stop, is_due = map(any, zip(*self._ranks.gather((should_stop, is_due)), strict=True))
+        if is_due and not trainer.should_stop:
             self.save(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, experiment: Any, checkpoint: dict[str, Any]) -> None:

@@ -123,8 +123,8 @@ class Schedule:
             values, dtype=torch.float64
         )
 
-    def settings(self, step: Tensor) -> Settings:
-        """Inside the program: the settings of this step."""
+    def row(self, step: Tensor) -> Tensor:
+        """Inside the program, once in each step: its scheduled values."""
         if self.compiled:
 
             def advance(scheduled: _Scheduled, _: Tensor) -> Tensor:
@@ -132,8 +132,9 @@ class Schedule:
                     [trees.as_tensor(value).double() for value in self._next_values(scheduled)]
                 )
 
-            row = self._replicas.use(0, advance, torch.zeros_like(self._table.values[0]))
-        else:
-            row = self._table.read(step % TABLE_STEPS)
+            return self._replicas.use(0, advance, torch.zeros_like(self._table.values[0]))
+        return self._table.read(step % TABLE_STEPS)
+
+    def settings(self, row: Tensor) -> Settings:
         scheduled = trees.rebuild(self._form, (value.item() for value in row))
         return [added | values for added, values in zip(self._added, scheduled, strict=True)]

@@ -13,14 +13,15 @@ from fedsgd.data import AgentData
 from fedsgd.engines.base import EagerEngine
 from fedsgd.errors import SettingError
 from fedsgd.optim import Simplex
+from fedsgd.ranks import ALONE, Ranks
 from fedsgd.training import failures
 from fedsgd.training.buffers import buffers_for, mean_of
 from fedsgd.training.curves import Curves
-from fedsgd.training.engine_choice import Watched, choose_engine
+from fedsgd.training.division import adopt_first_start, divide
+from fedsgd.training.engine_choice import Watched
 from fedsgd.training.forecast import PREDICTED, Forecast
-from fedsgd.training.learner import StreamLearner
+from fedsgd.training.learner import Fault, StreamLearner
 from fedsgd.training.metrics import with_buffers
-from fedsgd.training.program import Program
 from fedsgd.training.recipe import Recipe
 from fedsgd.training.regret import SAMPLED_ROWS
 from fedsgd.training.schedule import TABLE_STEPS, Schedule
@@ -35,8 +36,11 @@ _DIVERGED = 1e10  # Times the size that sound weights could have.
 
 
 class Simulation:
-    def __init__(self, recipe: Recipe, data: AgentData, problems: Problems | None = None) -> None:
+    def __init__(
+        self, recipe: Recipe, data: AgentData, problems: Problems | None = None, ranks: Ranks = ALONE
+    ) -> None:
         started = time.perf_counter()
+        adopt_first_start(recipe.model, ranks)
         self.setup = setup = Setup(recipe, data, problems)
         self.recipe, cooperation = recipe, recipe.cooperation
         self.problem, self.rule = problem, rule = setup.problem, setup.rule
@@ -68,17 +72,17 @@ class Simulation:
             server=rule.server,
             buffers=buffers,
         )
-        self.program = Program(
-            self.learner,
-            cooperation,
-            Schedule(recipe.scheduler, rule.example) if recipe.scheduler else None,
-            averaged=rule.averaged,
-            excess=self.curves.excess,
-            norm_limit=_DIVERGED * self._weight_scale() * math.sqrt(self._models),
-            most_stops=min(max(2, _SNAPSHOT_BYTES // snapshot_bytes), 128),
-        )
+        steps = {
+            "learner": self.learner,
+            "cooperation": cooperation,
+            "schedule": Schedule(recipe.scheduler, rule.example) if recipe.scheduler else None,
+            "averaged": rule.averaged,
+            "excess": self.curves.excess,
+            "norm_limit": _DIVERGED * self._weight_scale() * math.sqrt(self._models),
+            "most_stops": min(max(2, _SNAPSHOT_BYTES // snapshot_bytes), 128),
+        }
         compiling = time.perf_counter()
-        self.engine = choose_engine(self.program, recipe, self.watched(), self.notes)
+        self.share, self.program, self.engine = divide(steps, recipe, ranks, self.watched(), self.notes)
         self.seconds = {
             "setup": compiling - started,
             "compile": time.perf_counter() - compiling,
@@ -89,9 +93,11 @@ class Simulation:
         self.is_torn = False
         self.curves.group = self._points_in_a_group()
         self.start = problem.model.weights()
-        self.weights = self.start.expand(recipe.runs, self._models, -1)
+        #: Of this process's runs, as (runs, models, size).
+        self.weights = self.start.expand(self.share.runs, self._models, -1)
         #: Beside `weights`, each buffer that the model changes.
-        self.buffers = [x.expand(recipe.runs, self._models, *x.shape) for x in buffers.start]
+        self.buffers = [x.expand(self.share.runs, self._models, *x.shape) for x in buffers.start]
+        self._output = self.start, buffers.start
 
     def _expected_seconds(self) -> float:
         work = self.problem.row_work * self.recipe.sampler.nominal_batch_size(1)
@@ -203,13 +209,12 @@ class Simulation:
             raise SettingError("Another training is using this cooperation object; give each its own")
         points, end = self._next_stops()
         self.is_torn = True
-        self.program.plan(self.step, [*points, end])
-        self._run_block()
-        self.block_steps = self._next_block(end - self.step, time.perf_counter() - started)
+        self._run_block([*points, end])
+        seconds, failure = self._outcome(time.perf_counter() - started)
+        self.block_steps = self._next_block(end - self.step, seconds)
         self.step = end
 
         snapshots = self.program.snapshots(self.engine.memory, len(points) + 1)
-        failure = self.program.divergence(self.engine.memory)
         sound = len(points) if failure is None else bisect_right(points, failure[0] - 1)
         regrets = self.program.regrets(self.engine.memory, sound)
         buffers = self.program.buffers(self.engine.memory, len(points) + 1)
@@ -218,23 +223,34 @@ class Simulation:
         for first in range(0, sound, self.curves.group):
             group = slice(first, min(sound, first + self.curves.group))
             rows += self.curves.record(
-                snapshots[:, group], *(x if x is None else x[:, group] for x in (regrets, packed))
+                self.share, snapshots[:, group], *(x if x is None else x[:, group] for x in (regrets, packed))
             )
         if failure:
-            raise failures.divergence(
-                self.setup, *failure, self.learner.faults(self.engine.memory).get(failure[1])
-            )
+            raise failures.divergence(self.setup, *failure, self._fault(*failure))
         self.weights, self.buffers = snapshots[:, -1].clone(), [x[:, -1].clone() for x in buffers]
+        self._output = self.share.of_first((self.weights[0].mean(0), mean_of([x[0] for x in self.buffers])))
         self.is_torn = False
         return rows
 
-    def _run_block(self) -> None:
+    def _outcome(self, seconds: float) -> tuple[float, tuple[int, int] | None]:
+        """The block's time in the slowest process, and the step and the run of the first divergence."""
+        own = self.program.divergence(self.engine.memory)
+        times, found = zip(
+            *self.share.ranks.gather((seconds, own and (own[0], self.share.first + own[1]))), strict=True
+        )
+        return max(times), min(filter(None, found), default=None)
+
+    def _fault(self, step: int, run: int) -> Fault | None:
+        own = self.program.fault(self.engine.memory, step, run - self.share.first)
+        return next(filter(None, self.share.gather(own)), None)
+
+    def _run_block(self, stops: list[int]) -> None:
         with ExitStack() as guards:
             if isinstance(self.engine, EagerEngine):
                 guards.enter_context(failures.keeping_buffers(self.problem.model))
                 if self.step:  # The first step may set up constants.
                     guards.enter_context(failures.sharing_no_state(self.recipe, self.watched()[1]))
-            self.engine()
+            self.program.run(self.engine, self.step, stops)
 
     def _next_block(self, steps: int, seconds: float) -> int:
         if isinstance(self.engine, EagerEngine):
@@ -244,13 +260,15 @@ class Simulation:
 
     def output(self) -> Tensor:
         """The first run's model, or the mean of its agents' models."""
-        return self.weights[0].mean(0)
+        return self._output[0]
 
     def show_output(self) -> None:
         """Put it into the module, with its buffers."""
-        self.problem.model.load(self.output(), mean_of([x[0] for x in self.buffers]))
+        self.problem.model.load(*self._output)
 
-    def measurable(self) -> Tensor:
-        """`weights`, followed by the buffers that belong to them."""
-        packed = self.problem.evaluated.packed(self.buffers, 2) if self.buffers else None
-        return with_buffers(self.weights, packed)
+    def measurable(self, weights: Tensor) -> Tensor:
+        """The `weights` of all runs, followed by the buffers that belong to them."""
+        packed = (
+            self.share.of_all_runs(self.problem.evaluated.packed(self.buffers, 2)) if self.buffers else None
+        )
+        return with_buffers(weights, packed)

@@ -1,11 +1,8 @@
-"""Many trainings that differ in a few settings, run and reported together."""
+"""Many trainings that differ in a few settings, reported together."""
 
-import re
-import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, cached_property
-from itertools import zip_longest
+from functools import cached_property
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -14,17 +11,10 @@ import pandas as pd
 
 from fedsgd import checks
 from fedsgd.cooperation.on_graph import OnGraph
-from fedsgd.errors import DivergenceError, ResumeError, SettingError
-from fedsgd.parts import UNRECORDED
 from fedsgd.plot_settings import PlotSettings
 from fedsgd.training.costs import COSTS
-from fedsgd.training.experiment import Experiment
-from fedsgd.training.folder import RunFolder
 from fedsgd.training.forecast import PREDICTED, lines_of
 from fedsgd.training.result import Result
-from fedsgd.training.run import CHECKPOINT_SECONDS, Training
-from fedsgd.training.setup import Problems
-from fedsgd.training.standard_metrics import metric_names
 from fedsgd.training.storage import FORMAT
 
 if TYPE_CHECKING:
@@ -180,119 +170,3 @@ def _stacked(tables: list[pd.DataFrame]) -> pd.DataFrame:
     filled = [table.dropna(axis="columns", how="all") for table in tables]
     stacked = pd.concat(filled, ignore_index=True).reindex(columns=columns)
     return stacked.astype({"step": "Int64"}) if "step" in stacked else stacked
-
-
-def _run_cell(
-    cell: Cell, experiment: Experiment, out: Path | None, on_accepted: Callable[[], None], **options: Any
-) -> None:
-    try:
-        training = Training(experiment, cell.arguments["data"], out=out, config=cell.config, **options)
-    except ResumeError as error:
-        raise ResumeError(f"In {cell.name}: {error.args[0]}") from None
-    except SettingError as error:
-        cell.status, cell.error = "refused", str(error)
-        cell.folder = None
-        return
-    cell.default_lr = experiment.simulation.rule.chosen_lr
-    try:
-        on_accepted()
-        cell.status, cell.result = "finished", training.run()
-        if cell.result.has_blown_up:
-            cell.status, cell.error = "diverged", "It counts as diverged: its error grew over a hundredfold."
-    except DivergenceError as error:
-        cell.status, cell.error, cell.result = "diverged", str(error), experiment.result()
-    except (KeyboardInterrupt, SystemExit):
-        cell.status, cell.result = "interrupted", experiment.result()
-        raise
-    finally:
-        training.log_hparams(cell.labels | {"status": cell.status})
-
-
-def _folder_name(number: str, label: str) -> str:
-    """Whole words only, since a number that is cut short would mislead."""
-    words = [number, *(re.sub(r"[^\w.=+-]+", "_", word) for word in label.split(", "))]
-    while len("_".join(words).encode()) > 120:
-        words.pop()
-    return "_".join(words)
-
-
-def _require_same_cells(folder: RunFolder, study: Study) -> None:
-    """Each cell compares its own settings and data."""
-    stored = [entry["name"] for entry in (folder.summary() or study.summary).get("cells", ())]
-    if stored != (names := [cell.name for cell in study.cells]):
-        old, new = next(pair for pair in zip_longest(stored, names) if pair[0] != pair[1])
-        raise ResumeError(
-            f"The sweep has changed: it had {old or 'no cell'} where it now has {new or 'none'}."
-        )
-
-
-def run_study(
-    cells: list[Cell],
-    *,
-    out: str | Path | None,
-    verbose: bool,
-    plot: Mapping[str, Any] | None,
-    config: dict[str, Any] | None = None,
-    resume: bool = False,
-    checkpoint_seconds: float = CHECKPOINT_SECONDS,
-) -> Study:
-    """Train the cells in turn. One that diverges or is refused is reported, and the others go on."""
-    study = Study(cells)
-    figure = checks.filled(PlotSettings, dict(plot or {}), "plot.")
-    checks.choice("plot.x", figure.x, study.abscissas)
-    figure.chosen({name for cell in cells for name in metric_names(cell.arguments.get("metrics"))})
-    # What suits the comparison may not suit each cell, whose own figure shows all that it has.
-    own_figure = {name: value for name, value in (plot or {}).items() if name in ("y", "log_x", "theory")}
-    pending = [
-        Experiment(**{key: value for key, value in cell.arguments.items() if key != "data"}) for cell in cells
-    ]
-    folder, config = RunFolder.of(out, resume), config or {"sweep": UNRECORDED}
-    for number, cell in enumerate(cells, start=1):
-        name = _folder_name(f"{number:0{len(str(len(cells)))}}", study.label(cell, study.keys))
-        cell.folder, cell.steps = name if folder else None, pending[number - 1].recipe.steps
-    if folder and folder.is_resumed:
-        _require_same_cells(folder, study)
-        folder.lock()
-    elif folder:
-        folder.claim(config)
-
-    @cache
-    def write_plan() -> None:
-        """Only now is a resumed study known to be the same one. If it is killed, this says what is left."""
-        if folder:
-            folder.write_config(config)
-            folder.write_summary(study.summary)
-
-    options = {"plot": own_figure, "progress": verbose, "problems": Problems()}
-    options |= {"resume": resume, "checkpoint_seconds": checkpoint_seconds}
-    try:
-        for number, cell in enumerate(cells, start=1):
-            if verbose:
-                print(f"[{number}/{len(cells)}] {cell.name}", flush=True)
-            prefix = "  " if verbose else f"{cell.name}: "
-            place = folder.path / str(cell.folder) if folder else None
-            _run_cell(cell, pending.pop(0), place, write_plan, note_prefix=prefix, **options)
-            if cell.error:
-                print(f"{prefix}{'Refused: ' * (cell.status == 'refused')}{cell.error}", file=sys.stderr)
-    except KeyboardInterrupt as interrupt:
-        kept = f" The study so far is in {folder.path}." if folder and study.results else ""
-        raise KeyboardInterrupt(f"{str(interrupt) or 'Interrupted.'}{kept}") from None
-    finally:
-        if folder:
-            folder.unlock()
-        if folder and study.results:
-            folder.write_study(study.curves, study.summary)
-            folder.write_figure(lambda path: study.plot(path, **(plot or {})), figure.format)
-        elif folder and not write_plan.cache_info().currsize:
-            folder.release()
-    if not study.results:
-        raise SettingError(f"No cell of the sweep could be trained. {cells[0].error}")
-    if len(rates := {cell.default_lr for cell in cells} - {None}) > 1:
-        advice = "Give optimizer.lr to compare them at one."
-        print(f"The cells have {len(rates)} different default step sizes. {advice}", file=sys.stderr)
-    if verbose:
-        summaries = [result.summary for result in study.results.values()]
-        updates, seconds = sum(s["updates"] for s in summaries), sum(s["seconds"]["train"] for s in summaries)
-        engines = " and the ".join(sorted({summary["engine"] for summary in summaries}))
-        print(f"{updates:,} updates in {seconds:.2f} s on the {engines} engine\n{study}")
-    return study

@@ -19,7 +19,8 @@ from fedsgd.training.describe import arguments_of, is_rebuilt, plain
 from fedsgd.training.grid import Settings, expand
 from fedsgd.training.recipe import Recipe
 from fedsgd.training.run import CHECKPOINT_SECONDS
-from fedsgd.training.study import Cell, Study, run_study
+from fedsgd.training.study import Cell, Study
+from fedsgd.training.study_run import run_study
 
 
 def _class_of(kind: str, part: Any) -> type | None:
@@ -83,6 +84,8 @@ def sweep(
     out: str | Path | None = None,
     resume: bool = False,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    devices: int | None = None,
+    num_nodes: int | None = None,
     verbose: bool = True,
     plot: Mapping[str, Any] | None = None,
     **settings: Any,
@@ -98,6 +101,8 @@ def sweep(
         out: A folder for the study's files, with a run folder for each cell.
         resume: Whether to go on with the study in `out`, if there is one.
         checkpoint_seconds: As for `train`.
+        devices: As for `train`.
+        num_nodes: As for `train`.
         verbose: Whether to show progress and the final table. Notes are shown either way.
         plot: Arguments of `PlotSettings`, for the figure in `out`.
         settings: What the cells share, as for `train`.
@@ -131,5 +136,12 @@ def sweep(
             arguments[kind] = made[key][0]
         cells.append(Cell(point.labels, arguments))
     return run_study(
-        cells, out=out, verbose=verbose, plot=plot, resume=resume, checkpoint_seconds=checkpoint_seconds
+        cells,
+        out=out,
+        verbose=verbose,
+        plot=plot,
+        resume=resume,
+        checkpoint_seconds=checkpoint_seconds,
+        devices=devices,
+        num_nodes=num_nodes,
     )
