@@ -25,8 +25,8 @@ JOBS = {
 
 @contextmanager
 def _on(processors: Sequence[int], count: int) -> Iterator[None]:
-    """Threads and processes that start inside inherit the cores."""
-    if len(processors) < max(count, 2):
+    """Threads that start inside inherit the cores."""
+    if len(processors) < 2:
         raise Unavailable("it needs two cores, and a system that can pin a process to them")
     before, threads = os.sched_getaffinity(0), torch.get_num_threads()
     os.sched_setaffinity(0, processors[:count])
@@ -50,8 +50,7 @@ def _compare(name: str, options: Options) -> Row:
 def _processes(options: Options) -> pd.DataFrame:
     from benchmarks.processes import compare
 
-    with _on(options.processors, len(options.processors)):
-        return compare(options.seconds)
+    return compare(options.seconds)
 
 
 def cores(options: Options) -> Cases:

@@ -273,8 +273,9 @@ def test_an_installed_wheel_runs_beside_a_users_own_models_file(tmp_path):
         "from fedsgd.models import LinearRegression\nclass Mine(LinearRegression): pass\n"
     )
     Path("datamodules.py").write_text("raise RuntimeError('this must not be imported')\n")
-    code = f"import sys; sys.path.insert(1, {str(site)!r}); import fedsgd.cli.main as m; "
-    code += "m.main(); print(*sys.modules); print(sys.modules['fedsgd.models'].__file__)"
+    code = f"import gc, sys; sys.path.insert(1, {str(site)!r}); import fedsgd.cli.main as m; "
+    code += "m.main(); print(*sys.modules); assert gc.get_freeze_count(); "
+    code += "print(sys.modules['fedsgd.models'].__file__)"
     flags = ["train", *SMALL.split(), "--model", "models.Mine"]
     done = subprocess.run([sys.executable, "-c", code, *flags], capture_output=True, text=True, check=True)
     assert done.stdout.splitlines()[-1] == str(site / "fedsgd" / "models" / "__init__.py")

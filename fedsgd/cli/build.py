@@ -1,7 +1,6 @@
 """Turns flat settings into parts. jsonargparse reads each class's signature, and checks the values."""
 
 import contextlib
-import gc
 import inspect
 import json
 import os
@@ -31,20 +30,8 @@ def built_in(kind: str) -> dict[str, type]:
     }
 
 
-def _import_libraries() -> None:
-    """Their million objects last to the end. Collecting among them, now and at exit, would cost seconds."""
-    if "lightning" not in sys.modules:
-        gc.disable()
-        try:
-            import_module("fedsgd.training.run")
-        finally:
-            gc.freeze()
-            gc.enable()
-
-
 def find_class(key: str, name: Any) -> type:
     """A built-in by its short name, or any class by its import path, also from the current folder."""
-    _import_libraries()
     kind, (module, _, attribute) = kind_of(key), str(name).rpartition(".")
     if not module:
         if attribute not in (known := built_in(kind)):
@@ -173,6 +160,11 @@ def plot_arguments(settings: Settings) -> Settings:
     return {
         name: value for name, value in _parse(PlotSettings, "plot", given).items() if name in given
     } | title
+
+
+def check_run_settings(settings: Settings) -> None:
+    """Their values, which need no torch to be checked."""
+    _parse(RunSettings, "", {key: settings[key] for key in parameters(RunSettings) if key in settings})
 
 
 def build(settings: Settings, built: dict[str, Any] | None = None) -> tuple[dict[str, Any], Settings]:

@@ -4,6 +4,7 @@ import os
 import sys
 import traceback
 
+from fedsgd.cli.libraries import import_libraries
 from fedsgd.errors import FedSGDError, SettingError
 
 _ON_RUNS = ("predict", "plot")
@@ -23,8 +24,10 @@ def _run(command: str, arguments: list[str]) -> None:
     from fedsgd.cli import settings, spelling
 
     spelling.check(command, given := settings.gather(arguments))
-    from fedsgd.cli import commands
+    from fedsgd.cli import build, commands
 
+    build.check_run_settings(given)
+    import_libraries()
     getattr(commands, command)(given)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import yaml
 
 from fedsgd.cli.build import find_class, plot_arguments
+from fedsgd.cli.libraries import import_libraries
 from fedsgd.cli.settings import Settings, flags_of
 from fedsgd.errors import SettingError
 
@@ -32,6 +33,7 @@ def predict(arguments: list[str]) -> None:
     if len(paths) != 2:
         raise SettingError("Give a run's folder and a file of new rows: fedsgd predict RUN FILE")
     out = _new_file(flags.pop("out")) if "out" in flags else None
+    import_libraries()
     from fedsgd.training.result import Result
     from fedsgd.training.storage import csv_text, write_table
     from fedsgd.training.stored import load
@@ -54,6 +56,7 @@ def plot(arguments: list[str]) -> None:
         raise SettingError("Give the folders of the runs: fedsgd plot RUN [RUN ...]")
     settings = plot_arguments(flags)
     out = flags.get("out", f"comparison.{settings.get('format', 'png')}")
+    import_libraries()
     from fedsgd.training.stored import load
     from fedsgd.training.study import Cell, Study
 
