@@ -224,7 +224,7 @@ def test_theory_shares_a_chart_with_the_measured_curve():
         events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0]
     )
     charts = {chart.title: list(chart.multiline.tag) for chart in layout.category[0].chart}
-    assert charts["msd"] == ["^msd$", "^theory/msd_.*"]
+    assert charts["msd (dB)"] == ["^view/msd_db$", "^view/msd_db/theory_.*"]
     # With four weights of unit variance, the constant one among them.
     assert json.loads(Path("out/summary.json").read_text())["theory"]["steady_msd"] == pytest.approx(
         0.02 * 4 * 0.01 / 2, rel=0.1

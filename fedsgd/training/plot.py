@@ -19,11 +19,11 @@ from fedsgd.errors import SettingError
 from fedsgd.plot_settings import PlotSettings
 from fedsgd.training.costs import COSTS, require_counted
 from fedsgd.training.forecast import KINDS, lines_of
+from fedsgd.training.scales import band_of, is_error
 
 if TYPE_CHECKING:
     from fedsgd.training.result import Result
 
-_LOGARITHMIC = ("excess_risk", "msd", "disagreement")
 # A metric on held-out rows shares the panel of its twin on the training rows.
 _PANEL_OF = {"test_accuracy": "accuracy", "test_loss": "risk"}
 _PANEL_OF |= {"local_test_accuracy": "accuracy", "worst_test_accuracy": "accuracy", "local_risk": "risk"}
@@ -65,17 +65,16 @@ class Panel:
         if name not in table or table[name].isna().all():
             return
         rows = self._rows(table, name)
-        x, mean, band = rows[self.settings.x], rows[name], 2 * rows[f"{name}_stderr"]
+        x, mean = rows[self.settings.x], rows[name]
         if not (x > 0).any():  # It has no place along this axis, and serves as a baseline.
             self.level(table[name].dropna().iloc[-1], colour)
             return
         marker = "o" if x.nunique() < 20 else None
         self.axes.plot(x, self._shown(mean), color=colour, marker=marker, markersize=3.5)
-        # A logarithmic axis has no place for a band that reaches zero.
-        low = mean - band if self.scale == "linear" else np.maximum(mean - band, mean / 10)
         if with_band:
+            low, high = band_of(mean, rows[f"{name}_stderr"], is_logarithmic=self.scale != "linear")
             self.axes.fill_between(
-                x, self._shown(low), self._shown(mean + band), color=colour, alpha=0.25, linewidth=0
+                x, self._shown(low), self._shown(high), color=colour, alpha=0.25, linewidth=0
             )
 
     def theory(self, table: pd.DataFrame, name: str, colour: Any) -> dict[str, Line2D]:
@@ -131,10 +130,7 @@ def lay_out(
     if heading:
         wrapped = "\n".join(textwrap.fill(line, int(11.5 * width)) for line in heading.split("\n"))
         figure.suptitle(wrapped, fontsize=11, parse_math=False)
-    scales = [
-        settings.y if settings.y != "auto" else "log" if name.endswith(_LOGARITHMIC) else "linear"
-        for name in names
-    ]
+    scales = [settings.y if settings.y != "auto" else "log" if is_error(name) else "linear" for name in names]
     return figure, [
         Panel(figure.add_subplot(rows, columns, place), settings, scale)
         for place, scale in enumerate(scales, 1)
