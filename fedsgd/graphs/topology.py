@@ -136,7 +136,10 @@ class Topology:
     def phases(self, agents: int, seed: int = 0) -> Phases:
         """An adjacency matrix for each step of a period. Random graphs are drawn until they are connected."""
         if self.agents not in (None, agents):
-            raise SettingError(f"cooperation.graph has {self.agents} nodes, but the data has {agents} agents")
+            raise SettingError(
+                f"cooperation.graph has {self.agents} nodes, but the data has {agents} agents. "
+                f"If the rows are dealt out, set data.agents to {self.agents}."
+            )
         is_random = any(isinstance(one, str) and one in RANDOM for one in self._graphs)
         rng = np.random.default_rng([seed, *b"graph"])  # Apart from the data's draws.
         for draws in range(1, _MOST_DRAWS + 1):

@@ -68,6 +68,7 @@ class Link:
         self.effects = frozenset(name for name, part in present.items() if part)
         #: Whether any part was given, even one that does nothing.
         self.is_given = any((attack, compression, channel, privacy, fusion))
+        self._has_idle_channel = channel is not None and not (channel.drop or channel.noise)
         self.delivery = 1 - self.channel.drop
         self.quality = compression.quality(size) if compression else 1.0
         if not 0 < self.quality <= 1:
@@ -83,7 +84,8 @@ class Link:
         aim = "A fusion other than the weighted sum need not reach the optimum, even without an attack."
         liars, faulty = int(self.attackers.sum()), getattr(self.fusion, "faulty", math.inf)
         outnumbered = f"There are {liars} attackers, and the fusion withstands {faulty} in one place."
-        return [aim] * bool(self.fusion) + [outnumbered] * (liars > faulty)
+        idle = "The channel changes no message; give channel.drop or channel.noise."
+        return [aim] * bool(self.fusion) + [outnumbered] * (liars > faulty) + [idle] * self._has_idle_channel
 
     def refuse(self, effects: set[str], reason: str) -> None:
         if clash := self.effects & effects:
@@ -232,7 +234,7 @@ class Link:
         sent = self.forged(rows, agents, agents >= 0, vector)
         if self.compression is None:
             return each(agents, lambda k: combine(sent, rows[k], k, vector))
-        # CHOCO (Koloskova, Stich and Jaggi, 2019): agents mix public copies, which they keep correcting.
+        # CHOCO: agents mix public copies, which they keep correcting.
         copies = each(agents, lambda k: self.compressed(sent[k], k, vector, "ef21"))
         own = torch.where(self.attackers[:, None], rows, copies) if self.attack else copies
         pace = self.compression.consensus_step or self.quality / (2 - self.quality)

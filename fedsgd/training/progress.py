@@ -1,32 +1,55 @@
-"""What a training shows in the terminal while it runs."""
+"""What a training shows while it runs."""
 
 import logging
+import sys
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 from lightning import Callback, Trainer
-from tqdm.auto import tqdm
+from tqdm import tqdm
+
+_LAYOUT = "step {n:,}/{total:,} [{elapsed}, {remaining} left{postfix}]"
+_SECONDS_BEFORE_BAR, _SECONDS_BETWEEN_LINES = 0.3, 10.0
+
+
+def _bar_class() -> type[tqdm]:
+    if find_spec("ipywidgets") is None:  # In a notebook without it, importing tqdm.auto warns.
+        return tqdm
+    from tqdm import auto
+
+    return auto.tqdm
 
 
 class StepProgress(Callback):
-    """A bar over the run's steps, with the time left and the latest risk."""
+    """The run's steps, the time left and the latest risk: a bar on a screen, and plain lines in a log."""
 
     def on_train_start(self, trainer: Trainer, experiment: Any) -> None:
-        layout = "{percentage:3.0f}% {bar} step {n:,}/{total:,} [{elapsed}, {remaining} left{postfix}]"
-        self._bar = tqdm(
+        self._first_step, self._started = experiment.step, time.monotonic()
+        self._last_line = self._started
+        is_on_screen = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._bar = _bar_class()(
             total=experiment.recipe.steps,
             initial=experiment.step,
-            bar_format=layout,
+            bar_format="{percentage:3.0f}% {bar} " + _LAYOUT,
             leave=False,
             dynamic_ncols=True,
+            delay=_SECONDS_BEFORE_BAR,
+            disable=not is_on_screen,
         )
 
     def on_train_batch_end(self, trainer: Trainer, experiment: Any, *args: Any) -> None:
-        if "risk" in trainer.callback_metrics:
-            self._bar.set_postfix_str(f"risk {trainer.callback_metrics['risk']:.5g}", refresh=False)
-        self._bar.update(experiment.step - self._bar.n)
+        risk = f"risk {trainer.callback_metrics['risk']:.5g}" if "risk" in trainer.callback_metrics else ""
+        if not self._bar.disable:
+            self._bar.set_postfix_str(risk, refresh=False)
+            self._bar.update(experiment.step - self._bar.n)
+        elif (now := time.monotonic()) - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line, elapsed = now, now - self._started
+            shown = {"bar_format": _LAYOUT, "postfix": risk, "initial": self._first_step}
+            print(tqdm.format_meter(experiment.step, self._bar.total, elapsed, **shown), file=sys.stderr)
 
     def on_train_end(self, *args: Any) -> None:
         if hasattr(self, "_bar"):

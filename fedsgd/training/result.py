@@ -10,7 +10,8 @@ from scipy import sparse
 from torch import Tensor, nn
 
 from fedsgd import checks
-from fedsgd.cooperation import TokenWalk
+from fedsgd.cooperation import Cooperation, TokenWalk
+from fedsgd.cooperation.on_graph import OnGraph
 from fedsgd.data import Rows
 from fedsgd.errors import SettingError
 from fedsgd.links.accounting import worst_epsilon
@@ -54,6 +55,14 @@ def _walked(simulation: Simulation) -> _Walked | None:
     return _Walked(visits, walk.links, walk.agent_labels())
 
 
+def _with_nodes(agents: pd.DataFrame, cooperation: Cooperation) -> pd.DataFrame:
+    """With what a user's graph calls each agent, unless that is its number."""
+    nodes = cooperation.agent_labels() if isinstance(cooperation, OnGraph) else []
+    if nodes != list(range(len(nodes))):
+        agents.insert(1, "node", [str(node) for node in nodes])
+    return agents
+
+
 def _privacy(simulation: Simulation) -> dict[str, Any]:
     """What the most exposed sample or agent of any run has spent."""
     privacy, sampler = simulation.recipe.privacy, simulation.setup.sampler
@@ -83,13 +92,15 @@ def about_output(simulation: Simulation) -> dict[str, Any]:
 
 @dataclass(repr=False)
 class Result:
-    """
+    """What `train` gives back.
+
     Attributes:
         curves: `step`, then each metric's mean over runs and its `_stderr`.
         theory: `step`, then the predictions and bounds that apply, such as `msd_exact` and `msd_bound`.
         costs: `step`, the `samples` that a run has used by then, and the `scalars`, `messages` and
             `bits` that its agents have sent.
-        agents: A row for each agent, with its weight, its rows and its own final metrics.
+        agents: A row for each agent, with its weight, its rows, its own final metrics and, if a
+            graph names it, its `node`.
         model: The first run's output: the server's model, the averaged iterate, or the agents' mean.
             It is in evaluation mode.
         weights: Every final output as (runs, models, size), the parameters flattened in their order.
@@ -162,11 +173,12 @@ class Result:
         parts = problem.model.module, recipe.sampler, simulation.rule.example, recipe.cooperation
         names = [type(part).__name__ for part in parts]
         title = " · ".join([names[0], problem.data_class.__name__, *names[1:]])
+        agents = agent_table(setup, curves.metrics if simulation.is_done else {}, simulation.measurable())
         return cls(
             curves.frame(),
             forecast.lines.loc[: simulation.step].reset_index(),
             spent.iloc[:-1],
-            agent_table(setup, curves.metrics if simulation.is_done else {}, simulation.measurable()),
+            _with_nodes(agents, recipe.cooperation),
             copy_of(problem.model.module).eval(),
             simulation.weights,
             optimum.weights if optimum else None,
