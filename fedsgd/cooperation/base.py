@@ -158,7 +158,12 @@ class Cooperation:
 
 
 class Alone(Cooperation):
-    """Each agent learns from its own data, and tells nobody."""
+    """Each agent learns from its own data, and tells nobody.
+
+        w_k ← w_k − lr·ĝ_k(w_k)
+
+    A step is K updates. Each agent has its own optimizer state, and tends to its own optimum.
+    """
 
     stacked = True
 
@@ -172,8 +177,11 @@ class Alone(Cooperation):
 
 
 class Centralized(Cooperation):
-    """One learner takes a batch from every agent and steps along Σ p_k·ĝ_k.
+    """One learner takes a batch from every agent.
 
+        w ← w − lr·Σ p_k·ĝ_k(w)
+
+    A step is K updates and one call of a single optimizer, which is skipped only if no agent's batch arrived.
     With links, the agents send it their ĝ_k. Otherwise they count as sending their data.
     """
 

@@ -28,10 +28,17 @@ _PERSISTENCE = 0.9
 
 
 class Federated(Cooperation):
-    """FedAvg. In each round, a cohort starts from the server's w, and the server adds Σ a_k·Δ_k to w.
+    """FedAvg: a cohort takes local steps from the server's w, and the server adds their changes to it.
 
-    Δ_k is agent k's change, and the weights a_k make the sum unbiased for Σ p_k·Δ_k over all agents.
-    A subclass may replace `direction`, `work` or `fuse`.
+        x ← x − lr·ĝ_k(x), E_k times from x = w, and Δ_k = x − w
+        w ← w + server_lr·Δ, with Δ = Σ a_k·Δ_k
+
+    A step is one round. The weights a_k make Δ unbiased for Σ p_k·Δ_k over all agents. A subclass may replace
+    `direction`, `work` or `fuse`.
+
+    Assumes: agents that are alike. Otherwise its limit is off by O(lr·(E − 1)).
+    Source: McMahan et al. (2017), "Communication-efficient learning of deep networks from decentralized
+        data".
 
     Args:
         local_steps: Updates by each agent in a round, or a list with one number for each agent.

@@ -16,10 +16,14 @@ from fedsgd.theory.problem import Problem
 
 
 class LeastSquaresFusion(Cooperation):
-    """Each agent sends its own estimate w_k and its features' covariance H_k, once.
+    """Each agent sends its own least-squares fit w_k and its features' covariance H_k, once.
 
-    From these the centre recovers the optimum of all rows, exactly, in the first step. Later steps
-    change nothing. It uses neither the sampler nor the optimizer.
+        w = (Σ p_k·H_k + l2·I)⁻¹·Σ p_k·(H_k + λ_k·I)·w_k
+
+    λ_k is the penalty of agent k's own fit. The centre counts the penalty once, and so has the optimum of all
+    rows, exactly, after the first step. It uses neither the sampler nor the optimizer.
+
+    Assumes: a linear model with a squared loss, finite rows, no constraint and no `Markov` weights.
     """
 
     suits_constraints = False

@@ -33,9 +33,15 @@ def _own_optima(problem: Problem) -> Tensor:
 
 
 class Gossip(NetworkMethod):
-    """Average consensus (Xiao and Boyd, 2004): w ← Ww. It ignores the sampler and the optimizer.
+    """Average consensus. It only mixes, and ignores the sampler and the optimizer.
 
-    Agent k starts from its value times p_k/π_k, so that all tend to `limit`, the Σ p_k·value_k.
+        w ← Ww
+
+    Agent k starts from its value times p_k/π_k, so that all tend to `limit`, the Σ p_k·value_k. In general
+    that is not the optimum.
+
+    Assumes: no constraint.
+    Source: Xiao and Boyd (2004), "Fast linear iterations for distributed averaging".
 
     Args:
         values: Each agent's own `optima`, `random` standard normal ones, or rows of numbers or their file.

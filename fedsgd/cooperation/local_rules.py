@@ -17,7 +17,13 @@ from fedsgd.theory.problem import Problem
 
 
 class FedSGD(Federated):
-    """One local step a round. With all agents, it is centralised SGD (McMahan et al., 2017)."""
+    """FedAvg with one local step a round. With all agents and the same lr, it is `Centralized`.
+
+        w ← w − server_lr·lr·Σ a_k·ĝ_k(w)
+
+    Source: McMahan et al. (2017), "Communication-efficient learning of deep networks from decentralized
+        data".
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -26,7 +32,12 @@ class FedSGD(Federated):
 
 
 class FedProx(Federated):
-    """Agents step along ĝ_k(x) + proximal·(x − w), which holds them near the server's w (Li et al., 2020).
+    """FedAvg whose local steps are held near the server's w.
+
+        x ← x − lr·(ĝ_k(x) + proximal·(x − w))
+
+    Assumes: several local steps, or it is `FedSGD`. Where agents differ, it keeps a bias.
+    Source: Li et al. (2020), "Federated optimization in heterogeneous networks".
 
     Args:
         proximal: The pull's strength. At 0 the method is FedAvg.
@@ -52,9 +63,15 @@ class FedProx(Federated):
 
 
 class FedNova(Federated):
-    """Agent k sends Δ_k·τ/E_k, with E_k its local steps and τ = Σ p_k·E_k (Wang et al., 2020).
+    """FedAvg in which agents that take more local steps have no more say.
 
-    So agents that work longer have no more say, and the limit tends to the optimum as lr falls.
+        Δ = Σ a_k·Δ_k·(Σ p_l·E_l)/E_k
+
+    So the limit tends to the optimum as lr falls, whatever each agent's number E_k of local steps.
+
+    Assumes: plain gradient steps.
+    Source: Wang et al. (2020), "Tackling the objective inconsistency problem in heterogeneous federated
+        optimization".
     """
 
     suits_unequal_work = True
@@ -71,11 +88,16 @@ class FedNova(Federated):
 
 
 class SCAFFOLD(Federated):
-    """FedAvg without the drift of local steps (Karimireddy et al., 2020), for twice the traffic.
+    """FedAvg without the drift of local steps. With exact gradients it reaches the optimum.
 
-    Agent k steps along ĝ_k − v_k + v. Then v_k becomes the mean of its ĝ_k over the round, which
-    for plain gradient steps equals v_k − v − Δ_k/(lr·local_steps). The server keeps v = Σ p_k·v_k.
-    A missing sample counts as a zero gradient.
+        x ← x − lr·(ĝ_k(x) − v_k + v), with v = Σ p_k·v_k
+        v_k ← the mean of the round's ĝ_k
+
+    For plain gradient steps, the new v_k equals v_k − v − Δ_k/(lr·E_k). It costs twice the traffic, and a
+    vector kept by each agent. A missing sample counts as a zero gradient.
+
+    Assumes: no constraint, and links that do no more than lose messages.
+    Source: Karimireddy et al. (2020), "SCAFFOLD: Stochastic controlled averaging for federated learning".
     """
 
     suits_constraints = False

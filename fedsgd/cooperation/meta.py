@@ -66,14 +66,29 @@ class MetaLearning(Cooperation):
 
 
 class PerFedAvg(MetaLearning, Federated):
-    """FedAvg on the agents' risks after one step of their own (Fallah, Mokhtari and Ozdaglar, 2020)."""
+    """FedAvg on each agent's risk after one step of its own, Σ p_k·J_k(w − a·∇J_k(w)) with a = inner_lr.
+
+        x ← x − lr·(I − a·∇²J_k(x))·∇J_k(x − a·∇J_k(x))
+
+    Each of the three factors is taken on a batch of its own.
+
+    Assumes: a model whose buffers do not change, as BatchNorm's do.
+    Source: Fallah, Mokhtari and Ozdaglar (2020), "Personalized federated learning with theoretical
+        guarantees: A model-agnostic meta-learning approach".
+    """
 
     def direction(self, x: Tensor, w: Tensor, agent: Tensor) -> Gradient:
         return self.meta_gradient(x, agent)
 
 
 class DiffusionMAML(MetaLearning, Diffusion):
-    """Diffusion on the agents' risks after one step of their own (Kayaalp, Vlaski and Sayed, 2022)."""
+    """`Diffusion` with the aim and the gradients of `PerFedAvg`.
+
+        w ← W(w − lr·∇F(w)), with F_k(w) = J_k(w − inner_lr·∇J_k(w))
+
+    Assumes: what those two do.
+    Source: Kayaalp, Vlaski and Sayed (2022), "Dif-MAML: Decentralized multi-agent meta-learning".
+    """
 
     def local_gradient(self, w: Tensor, agent: Tensor) -> Gradient:
         gradient = self.meta_gradient(w, agent)

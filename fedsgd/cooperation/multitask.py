@@ -11,10 +11,16 @@ from fedsgd.theory.problem import Problem
 
 
 class MultitaskDiffusion(NetworkMethod):
-    """Multitask diffusion (Nassif, Vlaski, Richard and Sayed, 2020): ψ = w − lr·∇(w) and w ← ψ − lr·η·Lψ.
+    """Each agent keeps a model of its own, which is pulled towards its neighbours'.
+
+        ψ = w − lr·∇(w)
+        w ← ψ − lr·η·Lψ
 
     L is the graph's Laplacian. It ends O(lr) from the minimiser of Σ K·p_k·J_k(w_k) + (η/2)·Σ ‖w_k − w_l‖²,
     with the second sum over the edges. `fedsgd.theory.multitask_optimum` gives that.
+
+    Assumes: a fixed undirected graph, plain gradient steps, and lr·η·λmax(L) < 2.
+    Source: Nassif et al. (2020), "Multitask learning over graphs".
 
     Args:
         coupling: η. At 0 the agents work alone, and as it grows they come to agree.

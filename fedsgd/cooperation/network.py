@@ -20,7 +20,7 @@ from fedsgd.samplers import Gradient
 
 
 class NetworkMethod(OnGraph):
-    """A subclass writes `start` and `step` on agents stacked in rows, with the methods below.
+    """The base of the methods on a graph. A subclass writes `start` and `step` on agents stacked in rows.
 
     Args:
         rule: How the graph gives the combination matrix W. By default metropolis, or uniform if directed.

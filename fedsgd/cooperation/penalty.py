@@ -18,7 +18,13 @@ _SETTLING_STEPS = 500
 
 
 class DGD(NetworkMethod):
-    """Decentralised gradient descent (Nedić and Ozdaglar, 2009): w ← Ww − lr·∇(w)."""
+    """Decentralised gradient descent, a penalty method.
+
+        w ← Ww − lr·∇(w)
+
+    Assumes: any W, whose columns must sum to 1 too if it varies in time. It is stable for lr·δ < 1 + λ.
+    Source: Nedić and Ozdaglar (2009), "Distributed subgradient methods for multi-agent optimization".
+    """
 
     vectors_sent = 1
 
@@ -31,10 +37,17 @@ class DGD(NetworkMethod):
 
 
 class Diffusion(NetworkMethod):
-    """Diffusion (Lopes and Sayed, 2008; Cattivelli and Sayed, 2010), which is stable on any graph.
+    """A penalty method whose stable steps do not depend on the graph.
+
+        atc:  w ← W(w − lr·∇(w))
+        cta:  w ← Ww − lr·∇(Ww)
+
+    Assumes: any W, whose columns must sum to 1 too if it varies in time. It is stable for lr·δ < 2.
+    Source: Lopes and Sayed (2008), "Diffusion least-mean squares over adaptive networks"; Cattivelli and
+        Sayed (2010), "Diffusion LMS strategies for distributed estimation".
 
     Args:
-        order: `atc` adapts and then combines, w ← W(w − lr·∇(w)). `cta` is w ← Ww − lr·∇(Ww).
+        order: `atc` adapts and then combines, and `cta` does the reverse.
     """
 
     vectors_sent = 1
@@ -50,10 +63,17 @@ class Diffusion(NetworkMethod):
 
 
 class PushSum(NetworkMethod):
-    """Gradient push (Nedić and Olshevsky, 2015): x ← C(x − lr·∇(w)), u ← Cu from u = 1, and w = x/u.
+    """Gradient push, a penalty method for any directed or time-varying graph.
 
-    Each agent splits x and u among itself and those it sends to, so the columns of C sum to 1. It serves
-    any directed or time-varying graph. The optimizer acts on w, and its change is added to x.
+        x ← W(x − lr·∇(w))
+        u ← Wu, from u = 1
+        w = x/u
+
+    Each agent splits x and u among itself and those it sends to. The optimizer acts on w, and its change is
+    added to x.
+
+    Assumes: a W whose columns sum to 1, and no constraint. It is stable for lr·δ below about 2·min u.
+    Source: Nedić and Olshevsky (2015), "Distributed optimization over time-varying directed graphs".
     """
 
     needs = "column stochastic"

@@ -20,9 +20,16 @@ class _Corrected(NetworkMethod):
 
 
 class EXTRA(_Corrected):
-    """EXTRA (Shi, Ling, Wu and Yin, 2015): w ← Ww − lr·∇(w) + c and c ← c + (Ww − w)/2, from c = 0.
+    """`DGD` with a correction that cancels its bias.
+
+        w ← Ww − lr·∇(w) + c
+        c ← c + ½(W − I)w, with the old w, from c = 0
 
     This is the paper's w_next = (I + W)w − ½(I + W)w_old − lr·(∇ − ∇_old), summed over the steps.
+
+    Assumes: a fixed symmetric W, and plain gradient steps. It is stable for lr·δ < (5 + 3λ)/4.
+    Source: Shi, Ling, Wu and Yin (2015), "EXTRA: An exact first-order algorithm for decentralized consensus
+        optimization".
     """
 
     vectors_sent = 1
@@ -36,9 +43,16 @@ class EXTRA(_Corrected):
 
 
 class ExactDiffusion(_Corrected):
-    """Exact diffusion (Yuan, Ying, Zhao and Sayed, 2019): φ = w − lr·∇(w) + c and w ← ½(I + W)φ.
+    """`Diffusion` with a correction that cancels its bias.
 
-    The correction c ← c + ½(W − I)φ starts at 0. It is the paper's w − ψ, with ψ the adapted weights.
+        φ = w − lr·∇(w) + c
+        w ← ½(I + W)φ
+        c ← c + ½(W − I)φ, from c = 0
+
+    c is the paper's w − ψ, with ψ the adapted weights.
+
+    Assumes: a fixed symmetric W, and plain gradient steps. It is stable for lr·δ < 2.
+    Source: Yuan, Ying, Zhao and Sayed (2019), "Exact diffusion for distributed optimization and learning".
     """
 
     vectors_sent = 1

@@ -22,7 +22,13 @@ class _OwnServer(Federated):
 
 
 class FedAvgM(_OwnServer):
-    """m ← momentum·m + Δ and w ← w + server_lr·m (Hsu, Qi and Brown, 2019).
+    """FedAvg with momentum on the server.
+
+        m ← momentum·m + Δ
+        w ← w + server_lr·m
+
+    Source: Hsu, Qi and Brown (2019), "Measuring the effects of non-identical data distribution for federated
+        visual classification".
 
     Args:
         momentum: At 0 the method is FedAvg.
@@ -51,9 +57,15 @@ class _Scaled(Optimizer):
 
 
 class FedAdagrad(_OwnServer):
-    """m ← momentum·m + (1 − momentum)·Δ, v ← v + Δ² and w ← w + server_lr·m/(√v + ε) (Reddi et al., 2021).
+    """FedAvg with a server that scales each weight's step by its changes so far.
 
-    It starts from m = 0 and v = ε², and has no bias correction.
+        m ← momentum·m + (1 − momentum)·Δ
+        v ← v + Δ²
+        w ← w + server_lr·m/(√v + epsilon)
+
+    It starts from m = 0 and v = epsilon², and has no bias correction.
+
+    Source: Reddi et al. (2021), "Adaptive federated optimization".
 
     Args:
         server_lr: About the most that a weight moves in a round.
@@ -77,7 +89,11 @@ class FedAdagrad(_OwnServer):
 
 
 class FedAdam(FedAdagrad):
-    """FedAdagrad with v ← decay·v + (1 − decay)·Δ².
+    """`FedAdagrad` with a v that forgets.
+
+        v ← decay·v + (1 − decay)·Δ²
+
+    Source: Reddi et al. (2021), "Adaptive federated optimization".
 
     Args:
         server_lr: About the most that a weight moves in a round.
@@ -93,7 +109,12 @@ class FedAdam(FedAdagrad):
 
 
 class FedYogi(FedAdam):
-    """FedAdagrad with v ← v − (1 − decay)·Δ²·sign(v − Δ²)."""
+    """`FedAdam` with a v that moves by no more than (1 − decay)·Δ².
+
+        v ← v − (1 − decay)·Δ²·sign(v − Δ²)
+
+    Source: Reddi et al. (2021), "Adaptive federated optimization".
+    """
 
     def second_moment(self, v: Tensor | float, square: Tensor) -> Tensor:
         return v - (1 - self.decay) * square * (v - square).sign()

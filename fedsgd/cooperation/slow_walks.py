@@ -21,11 +21,17 @@ _STEEPEST_AGENTS = 32
 
 
 class MCSAG(TokenWalk):
-    """A token that carries the mean z̄ of each agent's latest gradient, and steps along it (Even, 2023).
+    """A token that carries the mean z̄ of each agent's latest gradient z_k, and steps along it.
 
-    With exact gradients it reaches the optimum without a decaying step. With τ the longest hitting
-    time and s the longest time since any agent's last visit, the step is lr·τ/(τ + s), and the
-    default lr is 1/(2δτ). A missing sample counts as a zero gradient.
+        z̄ ← z̄ + p_k·(ĝ_k(w) − z_k), and z_k ← ĝ_k(w)
+        w ← w − lr·z̄·τ/(τ + s)
+
+    τ is the longest hitting time, and s the longest time since any agent's last visit. With exact gradients
+    it reaches the optimum without a decaying step. The default lr is 1/(2δτ), or less if gradients are noisy,
+    which is very cautious. A missing sample counts as a zero gradient.
+
+    Assumes: a smooth loss, and a single token.
+    Source: Even (2023), "Stochastic gradient descent under Markovian sampling schemes".
     """
 
     def prepare(self, weights: Tensor) -> None:
@@ -92,6 +98,10 @@ class MCSAG(TokenWalk):
 
 class MLMCWalk(TokenWalk):
     """The token makes 2ʲ hops at the same w, with probability 2⁻ʲ, and one step on their `MLMC` estimate.
+
+        w ← w − lr·(g⁽⁰⁾ + 2ʲ(g⁽ʲ⁾ − g⁽ʲ⁻¹⁾)), with g⁽ʲ⁾ the mean gradient over the next 2ʲ hops
+
+    Source: Dorfman and Levy (2022), "Adapting to mixing time in stochastic optimization with Markovian data".
 
     Args:
         levels: The highest j. A step makes about this many hops on average.

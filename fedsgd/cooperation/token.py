@@ -27,9 +27,16 @@ def row_lengths(problem: Problem, agents: int) -> Tensor:
 
 
 class TokenWalk(OnGraph):
-    """The agent that holds the token makes one update, and passes it on at random.
+    """The agent k that holds the token makes one update, and passes it on at random.
 
-    The optimizer's state travels with the token. The first holder is drawn from the stationary law.
+        w ← w − lr·(p_k/π_k)·ĝ_k(w)
+
+    A step is one hop. The optimizer's state travels with the token. The first holder is drawn from the walk's
+    stationary law π.
+
+    Assumes: a fixed, connected, undirected graph, or a `transition` that reaches every agent.
+    Source: Johansson, Rabi and Johansson (2010), "A randomized incremental subgradient method for distributed
+        optimization in networked systems".
 
     Args:
         graph: A name such as ring, a file, or a networkx graph. It must be undirected and fixed.

@@ -37,7 +37,15 @@ class _Tracking(NetworkMethod):
 
 
 class DIGing(_Tracking):
-    """Gradient tracking (Nedić, Olshevsky and Shi, 2017): w ← Ww − lr·z and z ← Wz + ∇_new − ∇_old."""
+    """Gradient tracking: z follows the agents' mean gradient, and the optimizer is handed z.
+
+        w ← Ww − lr·z
+        z ← Wz + ∇_new − ∇_old, from the first gradient
+
+    Assumes: a W whose rows and columns sum to 1, and no constraint. It is stable for lr·δ < (1 + λ)²/2.
+    Source: Nedić, Olshevsky and Shi (2017), "Achieving geometric convergence for distributed optimization
+        over time-varying graphs".
+    """
 
     vectors_sent = 2
 
@@ -52,7 +60,15 @@ class DIGing(_Tracking):
 
 
 class NEXT(_Tracking):
-    """NEXT (Di Lorenzo and Scutari, 2016), linearised: w ← W(w − lr·z) and z ← Wz + ∇_new − ∇_old."""
+    """NEXT in its linearised form, which is `DIGing` with the step taken before the mix.
+
+        w ← W(w − lr·z)
+        z ← Wz + ∇_new − ∇_old
+
+    Assumes: a W whose rows and columns sum to 1, and no constraint. It is stable for lr·δ < 2, or (1 −
+        λ²)/|λ| if λ < 0 and that is less.
+    Source: Di Lorenzo and Scutari (2016), "NEXT: In-network nonconvex optimization".
+    """
 
     vectors_sent = 2
 
@@ -67,7 +83,16 @@ class NEXT(_Tracking):
 
 
 class AugDGM(_Tracking):
-    """Aug-DGM (Xu, Zhu, Soh and Xie, 2015): w ← W(w − lr·z) and z ← W(z + ∇_new − ∇_old)."""
+    """`DIGing` with both w and z updated before they are mixed.
+
+        w ← W(w − lr·z)
+        z ← W(z + ∇_new − ∇_old)
+
+    Assumes: a W whose rows and columns sum to 1, and no constraint. It is stable for lr·δ < 2, or (1 +
+        1/λ)²/2 if λ < −⅓.
+    Source: Xu, Zhu, Soh and Xie (2015), "Augmented distributed gradient methods for multi-agent optimization
+        under uncoordinated constant stepsizes".
+    """
 
     vectors_sent = 2
 

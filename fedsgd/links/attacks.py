@@ -12,7 +12,7 @@ from fedsgd.errors import SettingError
 
 
 class Attack:
-    """A subclass writes `forge`.
+    """The base of the attacks, whose agents lie in what they send. A subclass writes `forge`.
 
     Args:
         agents: How many attack, counted from agent 0, or a list of their numbers.
@@ -56,14 +56,24 @@ class RandomMessages(Attack):
 
 
 class InnerProduct(Attack):
-    """All attackers send −scale times the honest mean (Xie, Koyejo and Gupta, 2019)."""
+    """All attackers send −scale times the honest mean.
+
+    Assumes: attackers that know the round's honest messages.
+    Source: Xie, Koyejo and Gupta (2019), "Fall of empires: Breaking Byzantine-tolerant SGD by inner product
+        manipulation".
+    """
 
     def forge(self, messages: Tensor, honest: Tensor, draw: Draw) -> Tensor:
         return -self.scale * (honest @ messages)
 
 
 class ALIE(Attack):
-    """A little is enough: the honest mean, less scale standard deviations (Baruch et al., 2019)."""
+    """All attackers send the honest mean less scale standard deviations, in each coordinate.
+
+    Assumes: attackers that know the round's honest messages.
+    Source: Baruch, Baruch and Goldberg (2019), "A little is enough: Circumventing defenses for distributed
+        learning".
+    """
 
     def forge(self, messages: Tensor, honest: Tensor, draw: Draw) -> Tensor:
         mean = honest @ messages

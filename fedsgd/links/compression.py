@@ -14,7 +14,21 @@ from fedsgd.samplers.subsets import shuffled
 
 
 class Compression:
-    """A subclass writes `compress` and `quality`, and `scalars` and `bits` to have its traffic counted.
+    """The base of the compressors 𝒞, which shorten a message x of M weights with b bits each.
+
+        error:  send 𝒞(x + e), and keep the rest in e
+        ef21:   send 𝒞(x − z), which both sides add to z; the server uses z
+        none:   send 𝒞(x), where RandK and QSGD are scaled to be unbiased
+        CHOCO:  send 𝒞(x − x̂), which neighbours add to their copy x̂; a mix is x + consensus_step·(W − I)x̂
+
+    A subclass writes `compress` and `quality`, and `scalars` and `bits` to have its traffic counted.
+
+    Assumes: a quality q > 0 with E‖𝒞x − x‖² ≤ (1 − q)·‖x‖². The copies must stay equal, so CHOCO needs a
+        fixed graph and a perfect channel, and `ef21` takes no noise.
+    Source: Stich, Cordonnier and Jaggi (2018), "Sparsified SGD with memory"; Richtárik, Sokolov and
+        Fatkhullin (2021), "EF21: A new, simpler, theoretically better, and practically faster error
+        feedback"; Koloskova, Stich and Jaggi (2019), "Decentralized stochastic optimization and gossip
+        algorithms with compressed communication".
 
     Args:
         feedback: `error` adds what was left out to the sender's next message; on a graph, that is CHOCO.
@@ -72,7 +86,10 @@ class _Sparse(Compression):
 
 
 class TopK(_Sparse):
-    """The k largest magnitudes, and their places. Of equal ones, the first are kept."""
+    """The k largest magnitudes, and their places. Of equal ones, the first are kept.
+
+    q = k/M, in k·b + min(k·⌈log₂M⌉, M) bits
+    """
 
     def compress(self, x: Tensor, draw: Draw) -> Tensor:
         # topk would break ties in a way that differs from one engine to another.
@@ -93,7 +110,10 @@ class TopK(_Sparse):
 
 
 class RandK(_Sparse):
-    """k random coordinates. The receiver shares the seed, so their places are not sent."""
+    """k random coordinates. The receiver shares the seed, so their places are not sent.
+
+    q = k/M, in k·b bits
+    """
 
     is_scalable = True
 
@@ -106,7 +126,12 @@ class RandK(_Sparse):
 
 
 class QSGD(Compression):
-    """The norm, and each |x_j|/‖x‖ rounded at random to a multiple of 1/levels (Alistarh et al., 2017).
+    """The norm, and each |x_j|/‖x‖ rounded at random to a multiple of 1/s, with s = levels.
+
+        q = 1/(1 + min(M/s², √M/s)), in b + M·⌈log₂(2s + 1)⌉ bits
+
+    Source: Alistarh et al. (2017), "QSGD: Communication-efficient SGD via gradient quantization and
+        encoding".
 
     Args:
         levels: How many sizes a coordinate can have, apart from zero.

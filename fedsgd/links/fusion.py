@@ -66,19 +66,32 @@ def _mean_of_middle(changes: Tensor, weights: Tensor, most_cut: int) -> Tensor:
 
 
 class Median(Fusion):
-    """Each coordinate's median (Yin et al., 2018). It withstands any minority."""
+    """Each coordinate's median.
+
+    Assumes: an honest majority.
+    Source: Yin et al. (2018), "Byzantine-robust distributed learning: Towards optimal statistical rates".
+    """
 
     def fuse(self, changes: Tensor, weights: Tensor) -> Tensor:
         return _mean_of_middle(changes, weights, len(changes))
 
 
 class _Counting(Fusion):
+    """
+    Args:
+        faulty: How many messages may be arbitrary.
+    """
+
     def __init__(self, faulty: int) -> None:
         self.faulty = checks.count("fusion.faulty", faulty, least=0)
 
 
 class TrimmedMean(_Counting):
-    """Each coordinate's mean, without its `faulty` largest and smallest values (Yin et al., 2018)."""
+    """Each coordinate's mean, without its `faulty` largest and `faulty` smallest values.
+
+    Assumes: at least 2·faulty + 1 messages.
+    Source: Yin et al. (2018), "Byzantine-robust distributed learning: Towards optimal statistical rates".
+    """
 
     def fewest(self) -> int:
         return 2 * self.faulty + 1
@@ -88,7 +101,11 @@ class TrimmedMean(_Counting):
 
 
 class Krum(_Counting):
-    """Of n messages, the one nearest to its n − `faulty` − 2 nearest others (Blanchard et al., 2017)."""
+    """Of n messages, the one with the least summed squared distance to its n − faulty − 2 nearest others.
+
+    Assumes: at least 2·faulty + 3 messages.
+    Source: Blanchard et al. (2017), "Machine learning with adversaries: Byzantine tolerant gradient descent".
+    """
 
     def fewest(self) -> int:
         return 2 * self.faulty + 3
@@ -104,7 +121,12 @@ class Krum(_Counting):
 
 
 class GeometricMedian(Fusion):
-    """The point of least summed distance to the messages, by Weiszfeld's iteration (Pillutla et al., 2022).
+    """The point v of least summed distance to the messages x_k, by Weiszfeld's iteration.
+
+        v ← Σ b_k·x_k/Σ b_k, with b_k = 1/‖x_k − v‖
+
+    Assumes: an honest majority.
+    Source: Pillutla, Kakade and Harchaoui (2022), "Robust aggregation for federated learning".
 
     Args:
         iterations: How many. They start from the median, so that a huge message cannot delay them.

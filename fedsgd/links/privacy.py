@@ -32,13 +32,27 @@ class Privacy:
 
 
 class PerAgent(Privacy):
-    """A trusted server clips each agent's message, and adds noise to their sum (McMahan et al., 2018)."""
+    """Protects each agent from all but the server, which clips each message and adds noise to their sum.
+
+        Δ = Σ a_k·Δ_k·min(1, clip/‖Δ_k‖) + noise·clip·max a_k·N(0, I)
+
+    The noise is added also in an empty round. Sampling lowers ε only under the `selection` `bernoulli`.
+
+    Assumes: a trusted server, and no attack or fusion rule.
+    Source: McMahan et al. (2018), "Learning differentially private recurrent language models".
+    """
 
 
 class PerSample(Privacy):
-    """DP-SGD: each agent clips each sample's gradient, and adds noise to their sum (Abadi et al., 2016).
+    """DP-SGD, which protects each row from all but its own agent. Each row's gradient g_n is clipped.
 
-    Each row then joins a batch on its own, with the chance batch_size/rows, as the accountant assumes.
+        ĝ = (Σ g_n·min(1, clip/‖g_n‖) + noise·clip·N(0, I))/B
+
+    In place of the sampler's draws, each row joins a batch on its own, with the chance B/rows for a batch
+    size B, as the accountant assumes.
+
+    Assumes: finite rows, and `MiniBatch` or `FullBatch`.
+    Source: Abadi et al. (2016), "Deep learning with differential privacy".
     """
 
 

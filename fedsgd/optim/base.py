@@ -20,10 +20,10 @@ class _WaitsForParameters(type):
 
 
 class Optimizer(torch.optim.Optimizer, metaclass=_WaitsForParameters):
-    """A subclass writes `update`, and passes its own settings to this constructor by name.
+    """A base for rules. A subclass writes `update`, and passes its own settings to this one by name.
 
-    `group["step"]` counts steps from 1. In fedsgd's training it is the run's step, even where
-    samples are missing or the optimizer's state is reset.
+    `group["step"]` counts steps from 1. In fedsgd's training it is the run's step, even where samples are
+    missing or the optimizer's state is reset.
 
     Args:
         params: The parameters or groups of them.
@@ -79,7 +79,14 @@ class Optimizer(torch.optim.Optimizer, metaclass=_WaitsForParameters):
 
 
 class GradientDescent(Optimizer):
-    """w ← w − lr·g. With sampled gradients this is SGD, and on least squares it is LMS."""
+    """The plain step. With sampled gradients this is SGD, and on least squares it is LMS.
+
+        w ← w − lr·g
+
+    Assumes: a smooth risk, and lr < 2/δ for its largest curvature δ. Noise lowers that limit, and leaves a
+        mean square error of O(lr).
+    Source: Robbins and Monro (1951), "A stochastic approximation method".
+    """
 
     def update(self, param: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
         param.sub_(grad, alpha=group["lr"])

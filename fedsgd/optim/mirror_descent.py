@@ -48,10 +48,16 @@ def _autocorrelation_time(gradient: Tensor, state: dict[str, Any]) -> Tensor:
 
 
 class MirrorDescent(Averaging):
-    """Mirror descent on all weights together, with the iterates' average as output (Duchi et al., 2012).
+    """Mirror descent on all weights together, with the average of the iterates as output.
 
-    Below, ϱ is the domain's extent and G the largest gradient, both in the mirror's norms. A subclass
-    may replace `direction` or `step_size`.
+        w ← the x in the domain that minimises μ_t·gᵀx + D(x, w)
+
+    D is the Bregman divergence of the mirror map. Below, ϱ is the domain's extent and G the largest gradient,
+    both in the mirror's norms. A subclass may replace `direction` or `step_size`.
+
+    Assumes: a convex risk. Samples may depend on each other. Its bounds need a bounded domain, bounded
+        gradients and a stream that mixes.
+    Source: Duchi, Agarwal, Johansson and Jordan (2012), "Ergodic mirror descent".
 
     Args:
         params: The parameters, in one group.

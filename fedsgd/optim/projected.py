@@ -20,7 +20,11 @@ def running_mean(mean: Tensor, value: Tensor, count: float) -> Tensor:
 
 
 class Averaging(Optimizer):
-    """A base for rules whose output, if `average`, is the mean of the points where gradients were taken."""
+    """A base for rules whose output is the mean of the points where gradients were taken.
+
+    Args:
+        average: Whether training measures and returns the average rather than the last iterate.
+    """
 
     def __init__(
         self, params: Iterable[Any] = (), lr: float | None = None, average: bool = True, **defaults: Any
@@ -44,7 +48,16 @@ class Averaging(Optimizer):
 
 
 class ProjectedSubgradient(Averaging):
-    """w ← Proj(w − μ_t·g), whose output is the average of the points w_1 … w_t where g was taken.
+    """Steps that are projected on a set, with the average of the iterates as output.
+
+        w ← Proj(w − μ_t·g)
+
+    The set holds all weights together, and the start is projected on it. After t steps the output is the mean
+    of w_1 … w_t, where w_1 is the start; under `Federated` these are the server's models.
+
+    Assumes: a convex risk, which may have kinks. Its bounds need a bounded set and bounded gradients.
+    Source: Nemirovski, Juditsky, Lan and Shapiro (2009), "Robust stochastic approximation approach to
+        stochastic programming".
 
     Args:
         params: The parameters or groups of them.

@@ -103,6 +103,9 @@ class Markov(_Finite):
 
     The risk that training then minimises weighs the rows by the chain's stationary law.
 
+    Assumes: a single stationary law, and rows that sum to 1 within 10⁻⁵. The chain may be periodic, or have
+        transient states.
+
     Args:
         transition: A matrix whose rows sum to 1, or a text or .npy file that holds one. Or a list with
             one of these for each agent.

@@ -95,11 +95,15 @@ def multilevel(
 
 
 class MLMC(_Stacked):
-    """The multi-level Monte-Carlo gradient of Dorfman and Levy (2022), for data of unknown mixing time.
+    """A multi-level Monte-Carlo gradient, for data of unknown mixing time.
 
-    With g⁽ʲ⁾ the mean gradient over the next 2ʲ batches, and j ≥ 1 drawn with probability 2⁻ʲ, it is
-    g⁽⁰⁾ + 2ʲ(g⁽ʲ⁾ − g⁽ʲ⁻¹⁾), or just g⁽⁰⁾ if j > levels. So it has the mean of g⁽ˡᵉᵛᵉˡˢ⁾, at a mean
-    cost of about `levels` batches.
+        ĝ = g⁽⁰⁾ + 2ʲ(g⁽ʲ⁾ − g⁽ʲ⁻¹⁾), or just g⁽⁰⁾ if j > levels
+
+    g⁽ʲ⁾ is the mean gradient over the next 2ʲ batches, and j ≥ 1 is drawn with probability 2⁻ʲ. So ĝ has the
+    mean of g⁽ˡᵉᵛᵉˡˢ⁾, at a mean cost of about `levels` batches.
+
+    Assumes: a source that mixes well within 2ˡᵉᵛᵉˡˢ batches.
+    Source: Dorfman and Levy (2022), "Adapting to mixing time in stochastic optimization with Markovian data".
 
     Args:
         levels: The highest j. For T steps, the theory takes ⌊log₂ T⌋.
