@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark gpu
+.PHONY: install demo test lint docs benchmark gpu
 
 install: .venv/installed
 
@@ -16,6 +16,10 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
+
+docs: install
+	$(BIN)/python scripts/reference.py
 
 benchmark: install
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[benchmark]'

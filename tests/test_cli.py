@@ -49,7 +49,7 @@ def test_the_demonstration_writes_a_whole_run():
     )
     (folder,) = Path("runs").iterdir()
     assert f"tensorboard --logdir {folder}" in done.stdout
-    assert "left" in done.stderr
+    assert "\r" not in done.stderr and "%" not in done.stderr
     assert "Warning" not in done.stderr
 
     summary, table = json.loads((folder / "summary.json").read_text()), curves(folder)
@@ -270,6 +270,10 @@ def test_an_installed_wheel_runs_beside_a_users_own_models_file(tmp_path):
     ]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     assert {path.name for path in site.iterdir() if "-info" not in path.name} == {"bin", "fedsgd"}
+    assert (site / "fedsgd" / "py.typed").exists() and list(site.glob("*-info/licenses/LICENSE"))
+    assert len(list(site.glob("fedsgd/**/__init__.py"))) == sum(
+        len(list(source.glob(f"{folder}/**/__init__.py"))) for folder in ("fedsgd", "models", "datamodules")
+    ), "pyproject.toml must list every subpackage"
     Path("models.py").write_text(
         "from fedsgd.models import LinearRegression\nclass Mine(LinearRegression): pass\n"
     )
