@@ -144,7 +144,7 @@ FAILING = {
         optimizer=GradientDescent(lr=3),
         runs=5,
         steps=400,
-        seed=1,
+        seed=5,
     ),
     "broken": with_a_broken_agent,
 }

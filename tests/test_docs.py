@@ -18,8 +18,6 @@ PAGES = {
     for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 }
 BLOCK = re.compile(r"(?:`([\w.]+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
-# Its commands launch other processes, which must not happen inside this one.
-NOT_RUN = {"scaling.md"}
 REFERENCE = runpy.run_path(str(ROOT / "scripts" / "reference.py"))
 
 
@@ -34,9 +32,7 @@ def commands_in(code):
 
 def has_examples(page):
     blocks = BLOCK.findall(PAGES[page])
-    return page.name not in NOT_RUN and any(
-        language in ("python", "yaml") or commands_in(code) for _, language, code in blocks
-    )
+    return any(language in ("python", "yaml") or commands_in(code) for _, language, code in blocks)
 
 
 @pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=name_of)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedsgd.checks import choice
 from fedsgd.cli.build import NOTHING, build, find_class, plot_arguments
+from fedsgd.cli.libraries import import_libraries
 from fedsgd.cli.settings import Settings
 from fedsgd.errors import FedSGDError, SettingError
 from fedsgd.parts import HOMES
@@ -127,6 +128,7 @@ def train(given: Settings) -> None:
 
 def follow() -> None:
     """A process that `train` has started. Its settings come from that one, which also reports all errors."""
+    import_libraries()
     from fedsgd.ranks import is_follower
 
     try:

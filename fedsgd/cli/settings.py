@@ -1,5 +1,6 @@
 """Gathers settings from flags and YAML files into one flat dict, such as {"model.l2": "0.01"}."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -205,6 +206,10 @@ def gather(arguments: list[str]) -> Settings:
     settings = dict(DEFAULT_PARTS if any(map(_names_data, layers)) else DEFAULT_PARTS | DEMONSTRATION)
     for layer in layers:
         settings = _overlay(settings, layer)
+    graph = settings.get("cooperation.graph")
+    is_demonstration = not any(_names_data(layer) or "data.agents" in layer for layer in layers)
+    if is_demonstration and isinstance(graph, str) and os.path.isfile(graph):
+        del settings["data.agents"]  # The file says how many.
     if not any("sampler" in layer for layer in layers):
         del settings["sampler"]  # The data chooses.
     if unrecorded := [key for key, value in settings.items() if value == UNRECORDED]:

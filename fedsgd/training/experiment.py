@@ -1,6 +1,5 @@
 """The LightningModule: one `training_step` advances all runs by a block of steps."""
 
-import math
 import time
 from typing import Any
 
@@ -107,8 +106,9 @@ class Experiment(LightningModule):
     def on_train_start(self) -> None:
         self._result = None
         self._started = time.perf_counter() - self.simulation.seconds["train"]
-        for logger in () if self.simulation.curves.rows else self.loggers:
-            board.lay_out(logger, self.simulation.forecast.lines.columns)
+        curves, lines = self.simulation.curves, self.simulation.forecast.lines.columns
+        for logger in () if curves.rows else self.loggers:
+            board.lay_out(logger, lines, curves.metrics, self.recipe.runs)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
         self.trainer.should_stop |= self.simulation.is_done
@@ -128,15 +128,11 @@ class Experiment(LightningModule):
         self.trainer.should_stop |= simulation.is_done
 
     def _log_point(self, row: dict[str, float]) -> None:
-        measured = {name: row[name] for name in self.simulation.curves.metrics if name in row}
-        errors = {
-            f"stderr/{name}": error for name in measured if not math.isnan(error := row[f"{name}_stderr"])
-        }
-        step = int(row["step"])
-        for logger in self.loggers:  # self.log would plot against the count of blocks.
-            logger.log_metrics(measured | errors | self.simulation.forecast.at(step), step=step)
+        metrics = self.simulation.curves.metrics
+        for logger in self.loggers:
+            board.log_point(logger, row, metrics, self.simulation.forecast)
         self.trainer.callback_metrics.update(
-            {name: torch.tensor(x, dtype=torch.float64) for name, x in measured.items()}
+            {name: torch.tensor(row[name], dtype=torch.float64) for name in metrics if name in row}
         )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

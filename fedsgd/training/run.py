@@ -141,6 +141,7 @@ class Training:
         if folder is None:
             return
         folder.claim(config)
+        self._config = config
         if folder.is_resumed and (not state or "events" in state):
             folder.rewind_events(state.get("events", {}))
         # A TensorBoard that is watching may already have read the events that were dropped.
@@ -224,10 +225,11 @@ class Training:
         self._say(result.summary["notes"][said:])
         return result
 
-    def log_hparams(self, settings: dict[str, Any]) -> None:
+    def log_hparams(self, settings: dict[str, Any] | None = None) -> None:
+        """By default, all of the run's own."""
         if self._logger:
             with _as_rank(0):
-                board.log_hparams(self._logger, settings)
+                board.log_hparams(self._logger, settings or self._config)
 
 
 def kept_in(out: str | Path | None, resume: bool) -> dict[str, Any]:
@@ -286,6 +288,7 @@ def train(
             **kept_in(out, resume),
         )
         result = training.run(callbacks)
+        training.log_hparams()
     if verbose and ranks.is_first:
         print(result)
     return result
