@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import fedsgd
 from fedsgd.cli.build import built_in
-from fedsgd.cli.main import HELP, main
+from fedsgd.cli.main import main
 from fedsgd.cooperation import Federated
 from fedsgd.datamodules import Arrays, SyntheticLinear
 from fedsgd.models import LinearRegression, LogisticRegression
@@ -49,7 +49,7 @@ def test_the_demonstration_writes_a_whole_run():
     )
     (folder,) = Path("runs").iterdir()
     assert f"tensorboard --logdir {folder}" in done.stdout
-    assert "left" in done.stderr
+    assert "\r" not in done.stderr and "%" not in done.stderr
     assert "Warning" not in done.stderr
 
     summary, table = json.loads((folder / "summary.json").read_text()), curves(folder)
@@ -241,10 +241,9 @@ def test_a_run_is_never_overwritten():
     assert {file: file.read_bytes() for file in Path("a").iterdir()} == before
 
 
-def test_help_names_every_built_in_and_leads_on_to_its_arguments(capsys):
+def test_a_parts_help_lists_its_arguments(capsys):
     for kind in ("model", "data", "sampler", "cooperation"):
         for name in built_in(kind):
-            assert name in HELP
             run(f"--{kind} {name} --help")
     shown = capsys.readouterr().out
     assert all(
@@ -270,12 +269,22 @@ def test_an_installed_wheel_runs_beside_a_users_own_models_file(tmp_path):
     ]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     assert {path.name for path in site.iterdir() if "-info" not in path.name} == {"bin", "fedsgd"}
+    assert (site / "fedsgd" / "py.typed").exists() and list(site.glob("*-info/licenses/LICENSE"))
+    assert len(list(site.glob("fedsgd/**/__init__.py"))) == sum(
+        len(list(source.glob(f"{folder}/**/__init__.py"))) for folder in ("fedsgd", "models", "datamodules")
+    ), "pyproject.toml must list every subpackage"
     Path("models.py").write_text(
         "from fedsgd.models import LinearRegression\nclass Mine(LinearRegression): pass\n"
     )
     Path("datamodules.py").write_text("raise RuntimeError('this must not be imported')\n")
-    code = f"import sys; sys.path.insert(1, {str(site)!r}); import fedsgd.cli.main as m; "
-    code += "m.main(); print(sys.modules['fedsgd.models'].__file__)"
+    code = f"import gc, sys; sys.path.insert(1, {str(site)!r}); import fedsgd.cli.main as m; "
+    code += "m.main(); print(*sys.modules); assert gc.get_freeze_count(); "
+    code += "print(sys.modules['fedsgd.models'].__file__)"
     flags = ["train", *SMALL.split(), "--model", "models.Mine"]
     done = subprocess.run([sys.executable, "-c", code, *flags], capture_output=True, text=True, check=True)
     assert done.stdout.splitlines()[-1] == str(site / "fedsgd" / "models" / "__init__.py")
+    assert not {"sklearn", "opacus", "fedsgd.engines.gpu.jit"} & {*done.stdout.split()}
+    slip = subprocess.run(
+        [sys.executable, "-c", code, *flags, "--data.row", "3"], capture_output=True, text=True
+    )
+    assert "Did you mean --data.rows?" in slip.stderr

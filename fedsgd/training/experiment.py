@@ -1,6 +1,5 @@
 """The LightningModule: one `training_step` advances all runs by a block of steps."""
 
-import math
 import time
 from typing import Any
 
@@ -11,9 +10,11 @@ from lightning.pytorch.callbacks import LearningRateMonitor
 from fedsgd import checks
 from fedsgd.data import AgentData
 from fedsgd.errors import SettingError
+from fedsgd.ranks import ALONE, Group, Ranks
 from fedsgd.theory.problem import Model
 from fedsgd.training import board
 from fedsgd.training.checkpoint import Checkpointer
+from fedsgd.training.identity import require_same_everywhere
 from fedsgd.training.recipe import Recipe
 from fedsgd.training.result import Result
 from fedsgd.training.setup import Problems
@@ -47,12 +48,14 @@ class Experiment(LightningModule):
         self.recipe = checks.filled(Recipe, {"model": model, **settings})
         self._simulation: Simulation | None = None
         self._data: AgentData | None = None
+        self._result: Result | None = None
 
-    def prepare(self, data: AgentData, problems: Problems | None = None) -> Simulation:
+    def prepare(self, data: AgentData, problems: Problems | None = None, ranks: Ranks = ALONE) -> Simulation:
         """Check all settings, solve for the optimum and compile. `fit` does this if need be."""
         if self._simulation is None:
-            self._simulation, self._data = Simulation(self.recipe, data, problems), data
+            self._simulation, self._data = Simulation(self.recipe, data, problems, ranks), data
             self.checkpointer = Checkpointer(self._simulation, data)
+            require_same_everywhere(ranks, self.checkpointer.identity | {"steps": self.recipe.steps})
         elif data is not self._data:
             raise SettingError("This Experiment was set up on other data; make a new one")
         return self._simulation
@@ -74,27 +77,38 @@ class Experiment(LightningModule):
         return self.simulation.step
 
     def result(self) -> Result:
-        return Result.of(self.simulation)
+        """With several processes, all must call it together, unless `fit` has ended."""
+        return self._result or Result.of(self.simulation)
 
     def forward(self, features: torch.Tensor) -> Any:
         return self.model(features)
 
     def setup(self, stage: str) -> None:
-        if self.trainer.world_size > 1:
-            raise SettingError("An Experiment runs in one process, on all of its cores; use devices=1")
         if any(isinstance(callback, LearningRateMonitor) for callback in self.trainer.callbacks):  # type: ignore[attr-defined]
             raise SettingError(
                 "LearningRateMonitor cannot see an Experiment's optimizers, which are inside its step"
             )
-        self.prepare(self.trainer.datamodule)  # type: ignore[attr-defined]
+        is_shared = self.trainer.world_size > 1
+        if is_shared and self._simulation and self._simulation.share.ranks.size == 1:
+            raise SettingError("This Experiment was set up for one process; leave that to Trainer.fit")
+        if is_shared:  # Lightning's DDP wants a parameter. No gradient ever reaches it.
+            self.placeholder, self.strict_loading = torch.nn.Parameter(torch.zeros(())), False
+        ranks = Group() if is_shared and not self._simulation else ALONE
+        self.prepare(self.trainer.datamodule, ranks=ranks)  # type: ignore[attr-defined]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return _BlockCounter([torch.zeros(())], {})
 
+    def on_train_end(self) -> None:
+        if self.trainer.world_size > 1:  # Afterwards, a script often asks for it in one process only.
+            self._result = self.result()
+
     def on_train_start(self) -> None:
+        self._result = None
         self._started = time.perf_counter() - self.simulation.seconds["train"]
-        for logger in () if self.simulation.curves.rows else self.loggers:
-            board.lay_out(logger, self.simulation.forecast.lines.columns)
+        curves, lines = self.simulation.curves, self.simulation.forecast.lines.columns
+        for logger in () if curves.rows else self.loggers:
+            board.lay_out(logger, lines, curves.metrics, self.recipe.runs)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
         self.trainer.should_stop |= self.simulation.is_done
@@ -114,15 +128,11 @@ class Experiment(LightningModule):
         self.trainer.should_stop |= simulation.is_done
 
     def _log_point(self, row: dict[str, float]) -> None:
-        measured = {name: row[name] for name in self.simulation.curves.metrics if name in row}
-        errors = {
-            f"stderr/{name}": error for name in measured if not math.isnan(error := row[f"{name}_stderr"])
-        }
-        step = int(row["step"])
-        for logger in self.loggers:  # self.log would plot against the count of blocks.
-            logger.log_metrics(measured | errors | self.simulation.forecast.at(step), step=step)
+        metrics = self.simulation.curves.metrics
+        for logger in self.loggers:
+            board.log_point(logger, row, metrics, self.simulation.forecast)
         self.trainer.callback_metrics.update(
-            {name: torch.tensor(x, dtype=torch.float64) for name, x in measured.items()}
+            {name: torch.tensor(row[name], dtype=torch.float64) for name in metrics if name in row}
         )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

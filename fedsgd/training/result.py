@@ -10,7 +10,8 @@ from scipy import sparse
 from torch import Tensor, nn
 
 from fedsgd import checks
-from fedsgd.cooperation import TokenWalk
+from fedsgd.cooperation import Cooperation, TokenWalk
+from fedsgd.cooperation.on_graph import OnGraph
 from fedsgd.data import Rows
 from fedsgd.errors import SettingError
 from fedsgd.links.accounting import worst_epsilon
@@ -19,6 +20,7 @@ from fedsgd.objective import copy_of
 from fedsgd.parts import is_current
 from fedsgd.plot_settings import PlotSettings
 from fedsgd.samplers import Sequential
+from fedsgd.training import division
 from fedsgd.training.costs import COSTS, costs
 from fedsgd.training.forecast import KINDS, lines_of
 from fedsgd.training.prediction import predictions
@@ -50,8 +52,18 @@ def _walked(simulation: Simulation) -> _Walked | None:
         or not is_current(walk, "visit", after=("start", "step"))
     ):
         return None
-    visits = walk.visits.contents(simulation.engine.memory).double().mean(0).numpy()
+    visits = (
+        simulation.share.of_all_runs(walk.visits.contents(simulation.engine.memory)).double().mean(0).numpy()
+    )
     return _Walked(visits, walk.links, walk.agent_labels())
+
+
+def _with_nodes(agents: pd.DataFrame, cooperation: Cooperation) -> pd.DataFrame:
+    """With what a user's graph calls each agent, unless that is its number."""
+    nodes = cooperation.agent_labels() if isinstance(cooperation, OnGraph) else []
+    if nodes != list(range(len(nodes))):
+        agents.insert(1, "node", [str(node) for node in nodes])
+    return agents
 
 
 def _privacy(simulation: Simulation) -> dict[str, Any]:
@@ -65,7 +77,9 @@ def _privacy(simulation: Simulation) -> dict[str, Any]:
         exposures = list(zip(sampler.rates.tolist(), releases.tolist(), strict=True))
     else:
         exposures = simulation.recipe.cooperation.link.exposures(memory)
-    spent = worst_epsilon(privacy.noise, privacy.delta, exposures)
+    spent = worst_epsilon(
+        privacy.noise, privacy.delta, [x for own in simulation.share.gather(exposures) for x in own]
+    )
     unit = "sample" if isinstance(sampler, PrivateBatches) else "agent"
     return {
         "privacy": dict(
@@ -83,13 +97,15 @@ def about_output(simulation: Simulation) -> dict[str, Any]:
 
 @dataclass(repr=False)
 class Result:
-    """
+    """What `train` gives back.
+
     Attributes:
         curves: `step`, then each metric's mean over runs and its `_stderr`.
         theory: `step`, then the predictions and bounds that apply, such as `msd_exact` and `msd_bound`.
         costs: `step`, the `samples` that a run has used by then, and the `scalars`, `messages` and
             `bits` that its agents have sent.
-        agents: A row for each agent, with its weight, its rows and its own final metrics.
+        agents: A row for each agent, with its weight, its rows, its own final metrics and, if a
+            graph names it, its `node`.
         model: The first run's output: the server's model, the averaged iterate, or the agents' mean.
             It is in evaluation mode.
         weights: Every final output as (runs, models, size), the parameters flattened in their order.
@@ -124,7 +140,11 @@ class Result:
         best = {
             name: value for name, value in best.items() if name not in ("preprocessing", "libsvm", "columns")
         }
-        notes = list(simulation.notes)
+        weights, processes = (
+            simulation.share.of_all_runs(simulation.weights),
+            division.summary(simulation.share, simulation.program),
+        )
+        notes = simulation.notes + division.advice(processes, simulation.seconds["train"])
         if not simulation.is_done:
             logged = curves.rows[-1]["step"] if curves.rows else simulation.step
             earlier = f" The final values are those of step {logged:,}." * (logged < simulation.step)
@@ -133,7 +153,7 @@ class Result:
             cause = "privacy.clip times privacy.noise" if recipe.privacy else "the step size"
             cause = "the attack" if recipe.attack else cause
             notes.append(f"The {risen} ended far above where it began, so {cause} is probably too large.")
-        elif recipe.steps > 1 and bool((simulation.weights == simulation.start).all()):
+        elif recipe.steps > 1 and bool((weights == simulation.start).all()):
             notes.append("The weights never moved. An optimizer must change its parameters in place.")
         used, rows = (
             spent["samples"].iloc[-1],
@@ -145,6 +165,7 @@ class Result:
             "format": FORMAT,
             "engine": simulation.engine.name,
             "device": simulation.engine.device,
+            **({"processes": processes} if processes else {}),
             "finished": simulation.is_done,
             "steps": simulation.step,
             "runs": recipe.runs,
@@ -162,13 +183,16 @@ class Result:
         parts = problem.model.module, recipe.sampler, simulation.rule.example, recipe.cooperation
         names = [type(part).__name__ for part in parts]
         title = " · ".join([names[0], problem.data_class.__name__, *names[1:]])
+        agents = agent_table(
+            setup, curves.metrics if simulation.is_done else {}, simulation.measurable(weights)
+        )
         return cls(
             curves.frame(),
             forecast.lines.loc[: simulation.step].reset_index(),
             spent.iloc[:-1],
-            agent_table(setup, curves.metrics if simulation.is_done else {}, simulation.measurable()),
+            _with_nodes(agents, recipe.cooperation),
             copy_of(problem.model.module).eval(),
-            simulation.weights,
+            weights,
             optimum.weights if optimum else None,
             summary,
             title,
@@ -253,9 +277,10 @@ class Result:
         summary = self.summary
         if (seconds := summary.get("seconds")) is None:
             return f"An unfinished run, at step {summary['steps']:,}"
+        shared = f" in {summary['processes']['count']} processes" if "processes" in summary else ""
         return (
             f"{summary['updates']:,} updates in {seconds['train']:.2f} s on the {summary['engine']} engine"
-            f"{' on the GPU' * (summary.get('device') == 'cuda')} "
+            f"{' on the GPU' * (summary.get('device') == 'cuda')}{shared} "
             f"(set-up {seconds['setup']:.2f} s, compiling {seconds['compile']:.2f} s)"
         )
 
