@@ -39,8 +39,8 @@ class RunSettings:
             raise SettingError(f"points must be at most {MAX_POINTS:,}, got {self.points:,}")
         checks.choice("engine", self.engine, ("auto", "fused", "batched", "eager"))
         checks.choice("device", self.device, ("auto", "cpu", "cuda"))
-        if self.engine in ("batched", "eager") and self.device == "cuda":
-            raise SettingError(f"The {self.engine} engine runs on the CPU; leave out either engine or device")
+        if self.engine == "eager" and self.device == "cuda":
+            raise SettingError("The eager engine runs on the CPU; leave out either engine or device")
         if self.dtype is not None:
             self.dtype = checks.choice(
                 "dtype", str(self.dtype).removeprefix("torch."), ("float32", "float64")

@@ -77,7 +77,8 @@ def assert_same(found, expected):
     torch.testing.assert_close(found.model.state_dict(), expected.model.state_dict(), rtol=0, atol=1e-9)
     pd.testing.assert_frame_equal(found.agents, expected.agents, rtol=1e-8)
     assert found.summary["final"] == pytest.approx(expected.summary["final"], rel=1e-8)
-    assert found.summary.get("privacy") == expected.summary.get("privacy")
+    # The last bits of the accountant's sums depend on the number of threads.
+    assert found.summary.get("privacy", {}) == pytest.approx(expected.summary.get("privacy", {}), rel=1e-13)
 
 
 def test_a_script_in_two_processes_gives_what_it_gives_in_one(tmp_path):

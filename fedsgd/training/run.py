@@ -52,7 +52,7 @@ def _as_before(recipe: Recipe, state: dict[str, Any]) -> None:
     """Repeat the choices that the stored run made, wherever the settings leave them open."""
     lr = state["chosen_lr"] or state.get("identity", {}).get("optimizer.lr")
     recipe.earlier_lr = lr if isinstance(lr, float) else None
-    if recipe.engine == "auto" and recipe.device != "cuda":
+    if recipe.engine == "auto" and (state["engine"], recipe.device) != ("eager", "cuda"):
         recipe.engine = state["engine"]
     if recipe.device == "auto" and (state.get("device") != "cuda" or torch.cuda.is_available()):
         recipe.device = state.get("device", "cpu")
