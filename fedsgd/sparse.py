@@ -92,7 +92,9 @@ class SparseRows(Tensor, Unwatched):
         places = torch.minimum(starts + torch.arange(self._longest), ends - 1).clamp(min=0)
         values = torch.where(ends > starts, self._numbers[places], 0).to(self.dtype)
         blank = torch.zeros(len(rows), self.matrix.shape[1], dtype=self.dtype)
-        return blank.index_put((torch.arange(len(rows))[:, None], self._columns[places]), values)
+        matrix = blank.index_put((torch.arange(len(rows))[:, None], self._columns[places]), values)
+        machine().note_non_zeros(matrix, starts, ends, self._columns, self._numbers)
+        return matrix
 
     def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
         checks.fits_in_memory(

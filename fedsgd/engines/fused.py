@@ -10,6 +10,7 @@ from fedsgd.engines.cpu import jit as cpu
 from fedsgd.engines.gpu.choice import gpu_device, require_triton
 from fedsgd.engines.gpu.memory import MirroredMemory
 from fedsgd.engines.ir import Graph
+from fedsgd.engines.rewrite import for_cpu
 from fedsgd.engines.traced import TracedEngine
 
 
@@ -48,4 +49,4 @@ class FusedEngine(TracedEngine):
 
             self.kernel = gpu.Kernel(graph, self.memory)
         else:
-            self.kernel = cpu.Kernel(graph, self.memory, self.threads)
+            self.kernel = cpu.Kernel(for_cpu(graph), self.memory, self.threads)

@@ -26,10 +26,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -110,6 +110,15 @@ class Region:
             yield node
 
 
+class NonZeros(NamedTuple):
+    """Row i of a matrix holds `numbers` at `columns`, from place starts[i] to ends[i] of both."""
+
+    starts: Node
+    ends: Node
+    columns: torch.Tensor
+    numbers: torch.Tensor
+
+
 def dense_strides(shape: Sequence[int]) -> Shape:
     """Row-major strides, with 0 where a dimension has one element."""
     return tuple(math.prod(shape[axis + 1 :]) * (size != 1) for axis, size in enumerate(shape))
@@ -129,6 +138,13 @@ def unshaped(node: Node) -> Node:
 def viewed(node: Node) -> Node:
     """The node whose elements this one shows."""
     return viewed(node.args[0]) if node.op == "view" else node
+
+
+def addressing(node: Node) -> tuple[Node, Shape, int]:
+    """Base, strides and offset, by which a view can be read without being copied."""
+    if node.op == "view":
+        return node.args[0], node.detail[0], node.detail[1]
+    return node, dense_strides(node.shape), 0
 
 
 def is_repeated(node: Node) -> bool:
@@ -175,7 +191,7 @@ def _dot(left: Shape, right: Shape) -> int:
     return sum(a * b for a, b in zip(left, right, strict=True))
 
 
-def _is_constant(node: Node, value: float) -> bool:
+def is_constant(node: Node, value: float) -> bool:
     base = node.args[0] if node.op == "view" else node
     return base.op == "constant" and base.detail == value
 
@@ -185,6 +201,8 @@ class Graph:
 
     def __init__(self) -> None:
         self.root = self.region = Region()
+        #: What is known of the matrices that were filled from sparse rows. A back end may ignore it.
+        self.non_zeros: dict[Node, NonZeros] = {}
 
     @contextmanager
     def nested(self) -> Iterator[Region]:
@@ -221,6 +239,9 @@ class Graph:
     def constant(self, value: float, dtype: torch.dtype) -> Node:
         kind = float if dtype.is_floating_point else bool if dtype == torch.bool else int
         return self.add("constant", (), (), dtype, kind(value))
+
+    def zeros(self, size: int, dtype: torch.dtype) -> Node:
+        return self.broadcast(self.constant(0, dtype), (size,))
 
     def iota(self, size: int) -> Node:
         return self.add("iota", (), (size,), torch.int64)
@@ -269,9 +290,9 @@ class Graph:
     ) -> Node:
         shape = broadcast_shapes(*(operand.shape for operand in operands))
         neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1}.get(name)
-        if neutral is not None and _is_constant(operands[1], neutral):
+        if neutral is not None and is_constant(operands[1], neutral):
             return self.broadcast(operands[0], shape)
-        if name in ("add", "mul") and neutral is not None and _is_constant(operands[0], neutral):
+        if name in ("add", "mul") and neutral is not None and is_constant(operands[0], neutral):
             return self.broadcast(operands[1], shape)
         operands = tuple(self._own_constant(operand, name, operands) for operand in operands)
         dtype = dtype or (torch.bool if name in COMPARISONS else operands[name == "where"].dtype)
@@ -315,7 +336,25 @@ class Graph:
         args = base, self.broadcast(offsets, values.shape), self.cast(values, base.dtype)
         return self.add("scatter", args, base.shape, base.dtype, (tuple(strides), add))
 
-    def stored(self, carry: Node, value: Node) -> Node:
+    def joined(self, pieces: Sequence[Node], axis: int = 0) -> Node:
+        shape, start = list(pieces[0].shape), 0
+        shape[axis] = sum(piece.shape[axis] for piece in pieces)
+        whole, strides = self.add("undefined", (), tuple(shape), pieces[0].dtype), dense_strides(shape)
+        for piece in pieces:
+            whole = self.scatter(whole, self.constant(start * strides[axis], torch.int64), piece, strides)
+            start += piece.shape[axis]
+        return whole
+
+    def loop(self, count: Node, starts: Sequence[Node], body: Callable[..., Iterable[Node]]) -> list[Node]:
+        """The carries after `count` turns of `carries = body(index, *carries)`."""
+        with self.nested() as region:
+            region.carries = [self.add("carry", (), x.shape, x.dtype, i) for i, x in enumerate(starts)]
+            ends = body(self.add("index", (), (), torch.int64), *region.carries)
+            region.yields = [self._stored(*pair) for pair in zip(region.carries, ends, strict=True)]
+        owner = self.add("loop", (count, *starts), (), torch.bool, region)
+        return [self.add("result", (owner,), x.shape, x.dtype, i) for i, x in enumerate(starts)]
+
+    def _stored(self, carry: Node, value: Node) -> Node:
         """What a loop's body yields for this carry, such that a back end can write it over the old value."""
         new = unshaped(value)
         is_stored = new is carry or (

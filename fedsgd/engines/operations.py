@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsgd.engines.ir import COMPARISONS, Graph, Node, Shape, broadcast_shapes, dense_strides
+from fedsgd.engines.ir import COMPARISONS, Graph, Node, Shape, addressing, broadcast_shapes, dense_strides
 from fedsgd.engines.refusal import Untraceable
 
 Operand = Node | float
@@ -289,13 +289,7 @@ def _addmm(g: Graph, out: Tensor, bias: Node, x: Node, y: Node, beta: float, alp
 
 @rule("cat")
 def _cat(g: Graph, out: Tensor, pieces: list[Node], axis: int) -> Node:
-    if len(pieces) == 1:
-        return pieces[0]
-    joined, strides, start = g.add("undefined", (), tuple(out.shape), out.dtype), dense_strides(out.shape), 0
-    for piece in pieces:
-        joined = g.scatter(joined, g.constant(start * strides[axis], torch.int64), piece, strides)
-        start += piece.shape[axis]
-    return joined
+    return pieces[0] if len(pieces) == 1 else g.joined([g.cast(x, out.dtype) for x in pieces], axis)
 
 
 @rule("constant_pad_nd")
@@ -315,11 +309,6 @@ def _slice_scatter(g: Graph, out: Tensor, x: Node, part: Node, axis: int, *bound
     offset = g.constant(start * strides[axis], torch.int64)
     strides[axis] *= step
     return g.scatter(x, offset, part, strides)
-
-
-def _addressing(x: Node) -> tuple[Node, Shape, int]:
-    """Base, strides and offset, so that picking from a view does not first copy the whole view."""
-    return (x.args[0], x.detail[0], x.detail[1]) if x.op == "view" else (x, dense_strides(x.shape), 0)
 
 
 def _indexed_places(
@@ -350,7 +339,7 @@ def _index(g: Graph, out: Tensor, x: Node, indices: Sequence[Node | None]) -> No
 
 
 def _pick(g: Graph, x: Node, indices: Sequence[Node | None], wrap: bool) -> Node:
-    base, strides, start = _addressing(x)
+    base, strides, start = addressing(x)
     offsets, shape, steps = _indexed_places(g, x, strides, indices, wrap)
     return g.gather(base, offsets + start, shape, steps)
 

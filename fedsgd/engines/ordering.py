@@ -3,7 +3,7 @@
 None has a branch for each value, so all of them vectorise. In every order, NaN is the largest value.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -27,16 +27,6 @@ def _moved(g: Graph, x: Node, source: int, target: int) -> Node:
 def _part(g: Graph, x: Node, start: int, length: int) -> Node:
     """x[..., start : start + length]."""
     return g.view(x, (*x.shape[:-1], length), dense_strides(x.shape), start)
-
-
-def _loop(g: Graph, count: Node, body: Callable[..., Sequence[Node]], *starts: Node) -> list[Node]:
-    """`values = body(turn, *values)`."""
-    with g.nested() as region:
-        region.carries = [g.add("carry", (), x.shape, x.dtype, place) for place, x in enumerate(starts)]
-        ends = body(g.add("index", (), (), torch.int64), *region.carries)
-        region.yields = [g.stored(old, new) for old, new in zip(region.carries, ends, strict=True)]
-    owner = g.add("loop", (count, *starts), (), torch.bool, region)
-    return [g.add("result", (owner,), x.shape, x.dtype, place) for place, x in enumerate(starts)]
 
 
 def _entry(g: Graph, numbers: Sequence[int], place: Node) -> Node:
@@ -99,8 +89,8 @@ def _by_network(g: Graph, x: Node, descending: bool) -> tuple[Node, Node]:
     # Most callers want only the values, and then the second network is dropped.
     count = g.constant(len(stages), torch.int64)
     values, places = (
-        _loop(g, count, exchange, x)[0],
-        _loop(g, count, exchange, x, g.broadcast(own, x.shape))[1],
+        g.loop(count, [x], exchange)[0],
+        g.loop(count, [x, g.broadcast(own, x.shape)], exchange)[1],
     )
     return _moved(g, values, 0, -1), _moved(g, places, 0, -1)
 
@@ -135,11 +125,9 @@ def _kth_smallest(g: Graph, x: Node, k: int) -> Node:
         """A turn rules out at least one value, and about log₂ size turns are usual."""
         is_open = g.reshape(g.reduce("max", low.apply("lt", high), range(len(x.shape))), ())
         turns = _entry(g, (size.bit_length(), 2, 2, 4, 8, 32, size), turn)
-        return _loop(g, is_open.where(turns, 0), halve, low, high)
+        return g.loop(is_open.where(turns, 0), [low, high], halve)
 
-    found, _ = _loop(
-        g, g.constant(7, torch.int64), go_on, *(g.reduce(x, numbers, last) for x in ("min", "max"))
-    )
+    found, _ = g.loop(g.constant(7, torch.int64), [g.reduce(x, numbers, last) for x in ("min", "max")], go_on)
     return _count(g, is_number).apply("ge", k).where(found, torch.nan)
 
 

@@ -22,6 +22,8 @@ from fedsgd.errors import FedSGDError, SettingError
 T = TypeVar("T")
 Index = int | Tensor
 
+#: Starts the names of columns that change only the rounding, and whose contents are checked before use.
+DISPENSABLE = "dispensable "
 _CACHE_LINE_PAIR = 128
 
 
@@ -109,6 +111,9 @@ class Machine:
 
     def require(self, value: Tensor, condition: Tensor, message: str) -> Tensor:
         return required(value, condition, message)
+
+    def note_non_zeros(self, matrix: Tensor, starts: Tensor, ends: Tensor, *entries: Tensor) -> None:
+        """A hint that the matrix is made of these rows of a CSR matrix's columns and numbers."""
 
     def branching(self, function: Callable[[T], T], carry: T) -> T:
         return trees.copied(function(carry))

@@ -1,6 +1,6 @@
 """The machine that records the primitives as `ir` instead of doing them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from fedsgd.engines import trees
-from fedsgd.engines.ir import Graph, Node, Shape, unshaped
+from fedsgd.engines.ir import Graph, Node, NonZeros, Shape, unshaped
 from fedsgd.engines.primitives import Column, Index, Machine, Memory, running_on, when
 from fedsgd.engines.recorder import Recorder
 from fedsgd.engines.refusal import Untraceable, unswallowed
@@ -82,15 +82,16 @@ class Tracer(Machine):
         turns = self.scalar(count)
         if turns.op == "constant" and turns.detail <= 1:
             return super().loop(turns.detail, body, carry)
-        starts = [self.node(leaf) for leaf in trees.flatten(carry).values()]
-        with self.graph.nested() as region:
-            region.carries = [self.graph.add("carry", (), x.shape, x.dtype, i) for i, x in enumerate(starts)]
-            after = body(self._index(), trees.rebuild(carry, map(self.recorder.placeholder, region.carries)))
-            for old, leaf in zip(region.carries, trees.flatten(after).values(), strict=True):
-                region.yields.append(self.graph.stored(old, self.node(leaf)))
+
+        def tree(nodes: Iterable[Node]) -> T:
+            return trees.rebuild(carry, map(self.recorder.placeholder, nodes))
+
+        def turn(index: Node, *carries: Node) -> list[Node]:
+            after = body(self.recorder.placeholder(index), tree(carries))
             self.watch.check()
-        owner = self.graph.add("loop", (turns, *starts), (), torch.bool, region)
-        return self._results(owner, carry, [start.shape for start in starts])
+            return [self.node(leaf) for leaf in trees.flatten(after).values()]
+
+        return tree(self.graph.loop(turns, [self.node(leaf) for leaf in trees.flatten(carry).values()], turn))
 
     def each(self, ids: Tensor, body: Callable[[Tensor], Any], is_summed: Callable[[str], bool]) -> Any:
         if len(ids) == 1:
@@ -131,6 +132,12 @@ class Tracer(Machine):
 
     def require(self, value: Tensor, condition: Tensor, message: str) -> Tensor:
         return self.recorder.placeholder(self.node(value).require(self.node(condition), message))
+
+    def note_non_zeros(self, matrix: Tensor, starts: Tensor, ends: Tensor, *entries: Tensor) -> None:
+        if (node := self.node(matrix)).op == "scatter":
+            self.graph.non_zeros[node] = NonZeros(
+                unshaped(self.node(starts)), unshaped(self.node(ends)), *entries
+            )
 
     def decide(self, condition: Tensor) -> bool:
         """The answer to an `if` on a traced value, along the path being traced."""

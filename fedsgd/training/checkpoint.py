@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedsgd.engines import trees
 from fedsgd.engines.base import EagerEngine
-from fedsgd.engines.primitives import Column
+from fedsgd.engines.primitives import DISPENSABLE, Column
 from fedsgd.engines.refusal import Untraceable
 from fedsgd.errors import ResumeError
 from fedsgd.training.identity import identity_of, require_same
@@ -180,10 +180,9 @@ class Checkpointer:
             if _is_lasting(column.name)
         }
         # Only the eager engine makes columns as it goes.
-        if strange := columns.keys() - stored.keys() or (not self._parts and stored.keys() - columns.keys()):
-            raise ResumeError(
-                f"The state '{min(key[0] for key in strange)}' has another form. Has the code changed?"
-            )
+        unmatched = columns.keys() - stored.keys() if self._parts else columns.keys() ^ stored.keys()
+        if strange := [name for name, *_ in unmatched if not name.startswith(DISPENSABLE)]:
+            raise ResumeError(f"The state '{min(strange)}' has another form. Has the code changed?")
         for (name, shape, dtype), values in stored.items():
             memory[columns.get((name, shape, dtype)) or Column(name, shape[1], shape[2:], dtype)].copy_(
                 values

@@ -43,6 +43,8 @@ class _Choice:
 
     def _fused_device(self, graph: Graph) -> str:
         runs, may_batch = self.recipe.runs, self.recipe.engine == "auto"
+        if graph.non_zeros and self.device != "cuda":
+            return "cpu"  # Only there does a sparse row cost no more than its non-zeros.
         seconds: dict[tuple[str, str], float] = {}
         if self.device != "cuda":
             if may_batch and is_faster_batched(graph, runs, self._threads):
