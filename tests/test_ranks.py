@@ -78,7 +78,10 @@ def assert_same(found, expected):
     pd.testing.assert_frame_equal(found.agents, expected.agents, rtol=1e-8)
     assert found.summary["final"] == pytest.approx(expected.summary["final"], rel=1e-8)
     # The last bits of the accountant's sums depend on the number of threads.
-    assert found.summary.get("privacy", {}) == pytest.approx(expected.summary.get("privacy", {}), rel=1e-13)
+    for key, value in expected.summary.get("privacy", {}).items():
+        assert found.summary["privacy"][key] == (
+            pytest.approx(value, rel=1e-13) if key == "epsilon" else value
+        )
 
 
 def test_a_script_in_two_processes_gives_what_it_gives_in_one(tmp_path):
