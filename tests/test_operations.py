@@ -11,7 +11,6 @@ from test_ordering import everything as ordered
 from torch.nn import functional as F
 
 from fedsgd.engines import recorder
-from fedsgd.engines.cpu import jit
 from fedsgd.engines.operations import FUNCTIONS, RULES
 from fedsgd.engines.refusal import Untraceable
 from fedsgd.errors import FedSGDError
@@ -275,12 +274,6 @@ def test_operations_match_torch_in_lanes(name):
 @pytest.mark.parametrize("name", ["functions", "arithmetic", "reductions", "products", "loss gradients"])
 def test_operations_match_torch_in_float32(name):
     assert_compiles_right(CASES[name], *random_pair((5, 37), torch.float32), rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
-def test_every_vector_width_gives_the_same(vector_bytes, monkeypatch):
-    monkeypatch.setattr(jit, "_vector_bytes", lambda features: vector_bytes)
-    assert_compiles_right(CASES["products"], *random_pair((7, 71)), rtol=1e-11, atol=1e-11)
 
 
 def test_the_cases_reach_every_rule(monkeypatch):

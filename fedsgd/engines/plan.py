@@ -130,6 +130,11 @@ class Plan:
                     alone = sum(start in self._reads_of_value(x) for x in node.args) == 1
                     if alone and start not in inside and ends_here(start, place):
                         self._homes[carry] = start
+            elif node.op == "each":
+                for result in (x for (owner, _), x in results.items() if owner is node and x in targets):
+                    value = holder[self.home(targets[result])]
+                    if ends_here(value, place - 1):  # The turns write while others still read.
+                        self._homes[result] = value
             if node.op in ("loop", "each"):
                 self._assign_buffers(node.detail)
                 # A carry that only the body uses still overwrites the buffer that it took.

@@ -133,6 +133,10 @@ _SERIES: dict[str, Callable[[Value], Value]] = {
 _INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "roundeven"}
 
 
+def from_library(name: str, *operands: Value) -> Value:
+    return _library(name, *(operand.cast("double") for operand in operands)).cast(operands[0].kind)
+
+
 def compute(name: str, x: Value, *others: Value) -> Value:
     """The pointwise operation of `ir` with this name."""
     if name in _INTRINSICS:
@@ -141,7 +145,7 @@ def compute(name: str, x: Value, *others: Value) -> Value:
     if name in _SERIES and (name, x.lanes) != ("log", 1):
         return _SERIES[name](x.cast("double")).cast(x.kind)
     if name in FUNCTIONS or name in ("pow", "atan2"):
-        return _library(name, *(operand.cast("double") for operand in (x, *others))).cast(x.kind)
+        return from_library(name, x, *others)
     match name:
         case "neg":
             return -x

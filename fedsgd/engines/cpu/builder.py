@@ -114,12 +114,12 @@ class Value:
             self if self.lanes == 1 else self.builder.value(f"extractelement {self}, i32 {place}", self.kind)
         )
 
-    def shuffled(self, places: Sequence[int], padding: float = 0) -> Value:
-        """The chosen lanes. A place past the last lane takes `padding`."""
+    def shuffled(self, places: Sequence[int], following: Value | float = 0) -> Value:
+        """The chosen lanes of this value and, past its last, of `following`."""
         if len(places) == 1:
             return self.lane(places[0])
-        _, other = self.builder.alike(self, padding)
-        mask = ", ".join(f"i32 {min(place, self.lanes)}" for place in places)
+        _, other = self.builder.alike(self, following)
+        mask = ", ".join(f"i32 {min(place, 2 * self.lanes - 1)}" for place in places)
         return self.builder.value(
             f"shufflevector {self}, {other}, <{len(places)} x i32> <{mask}>", self.kind, len(places)
         )
@@ -173,6 +173,7 @@ class Builder:
         if not value.name.startswith("%"):
             return Value(self, f"splat ({value})", value.kind, lanes)
         vector = f"<{lanes} x {value.kind}>"
+        self.cost -= 2 * self._repeats  # A processor spreads a value as it loads it.
         first = self.value(f"insertelement {vector} poison, {value}, i32 0", value.kind, lanes)
         return self.value(
             f"shufflevector {first}, {vector} poison, <{lanes} x i32> zeroinitializer", value.kind, lanes

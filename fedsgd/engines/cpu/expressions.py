@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence, Set
+
 import torch
 
-from fedsgd.engines.cpu.arithmetic import compute
+from fedsgd.engines.cpu.arithmetic import compute, from_library
 from fedsgd.engines.cpu.builder import TYPES, Builder, Value
 from fedsgd.engines.cpu.sweeps import first_lane
 from fedsgd.engines.interface import Interface, is_literal
-from fedsgd.engines.ir import Node, Region, dense_strides
+from fedsgd.engines.ir import Node, Region, Shape, dense_strides, is_reshape
 from fedsgd.engines.places import Place, Position, behind, combine
 from fedsgd.engines.plan import Plan
 from fedsgd.engines.primitives import Column
@@ -63,6 +66,22 @@ class Frame:
         return self.builder.at_entry(f"load double, {address}", "double").cast(kind)
 
 
+def _is_in_order(plan: Plan, node: Node) -> bool:
+    """Whether all that it reads lies in memory in the node's own order, or is one number."""
+    if node.op == "view" and not plan.is_stored(node):
+        return not any(node.detail[0]) or (is_reshape(node) and plan.is_stored(node.args[0]))
+    return plan.is_stored(node) or (node.op == "pointwise" and all(_is_in_order(plan, x) for x in node.args))
+
+
+def swept_shape(plan: Plan, node: Node, start: int = 0, *, define: bool = False) -> Shape:
+    """The node's shape from axis `start` on, as one long row if a vector may run from row to row."""
+    shape, parts = node.shape[start:], node.args if define else (node,)
+    if len(shape) < 2 or shape[-1] == 1 or (define and node.op != "pointwise"):
+        return shape
+    is_one_row = all(_is_in_order(plan, part) for part in parts)
+    return (1,) * (len(shape) - 1) + (math.prod(shape),) if is_one_row else shape
+
+
 class Lanes:
     """Evaluates nodes for `count` neighbouring elements, each node and position once."""
 
@@ -70,6 +89,7 @@ class Lanes:
         self.frame, self.count = frame, count
         self.builder, self.plan = frame.builder, frame.plan
         self._known: dict[tuple[Node, Position], Value] = {}
+        self._loaded: dict[tuple[Node, Place], Value] = {}
 
     def read(self, node: Node, position: Position) -> Value:
         if (node, position) not in self._known:
@@ -83,7 +103,9 @@ class Lanes:
     def _stored(self, node: Node, place: Place) -> Value:
         if node.op in ("index", "run"):
             return self.frame.of(node.region).index
-        return self.load(self.frame.buffer(node), TYPES[node.dtype], place)
+        if (node, place) not in self._loaded:
+            self._loaded[node, place] = self.load(self.frame.buffer(node), TYPES[node.dtype], place)
+        return self._loaded[node, place]
 
     def evaluate(self, node: Node, position: Position) -> Value:
         """The node's own definition, whether or not it is also stored."""
@@ -100,11 +122,14 @@ class Lanes:
                 return self.read(*behind(node, position))
             case "gather":
                 base, offsets = node.args
-                place = combine(position, node.detail)
-                return self.load(
-                    self.frame.buffer(base), TYPES[node.dtype], place, self.read(offsets, position)
-                )
+                return self._gathered(base, combine(position, node.detail), self.read(offsets, position))
         return self._pointwise(node, position)
+
+    def _gathered(self, base: Node, place: Place, offsets: Value) -> Value:
+        return self.load(self.frame.buffer(base), TYPES[base.dtype], place, offsets)
+
+    def _compute(self, name: str, *operands: Value) -> Value:
+        return compute(name, *operands)
 
     def _counted(self, place: Place) -> Value:
         first = first_lane(self.builder, place)
@@ -141,7 +166,7 @@ class Lanes:
             holds = operands[1].apply("xor", 1).any().apply("xor", 1)
             self.builder.branch(holds, self.builder.fresh("holds"), f"failure{code}", likely=True)
             return operands[0]
-        return compute(name, *operands)
+        return self._compute(name, *operands)
 
     def _addresses(
         self, pointer: Value, kind: str, place: Place, offsets: Value | None
@@ -170,3 +195,25 @@ class Lanes:
             address = addresses[lane % len(addresses)]
             part = self.builder.spread(value, lanes) if lanes > 1 else value.lane(lane)
             self.builder.store(address, self.builder.load(address, value.kind, lanes) + part if add else part)
+
+
+class Turns(Lanes):
+    """Evaluates one element in several frames, which have a lane each. Only `varying` values differ."""
+
+    def __init__(self, frames: Sequence[Frame], varying: Set[Node]) -> None:
+        super().__init__(frames[0], len(frames))
+        self._alone, self._varying = [Lanes(frame, 1) for frame in frames], varying
+
+    def _stored(self, node: Node, place: Place) -> Value:
+        differing = self._alone if node in self._varying else self._alone[:1]
+        return self.builder.vector([turn._stored(node, place) for turn in differing])
+
+    def _gathered(self, base: Node, place: Place, offsets: Value) -> Value:
+        differing = self._alone if base in self._varying or offsets.lanes > 1 else self._alone[:1]
+        return self.builder.vector(
+            [turn._gathered(base, place, offsets.lane(lane)) for lane, turn in enumerate(differing)]
+        )
+
+    def _compute(self, name: str, *operands: Value) -> Value:
+        # A turn must round as it would alone, where `compute` takes this one from the C library.
+        return from_library(name, *operands) if name == "log" else compute(name, *operands)

@@ -15,9 +15,10 @@ from fedsgd.engines.ir import Graph, Node, Region, is_repeated, result_of
 from fedsgd.engines.plan import Plan
 from fedsgd.engines.primitives import Memory
 
-SIDE_BY_SIDE = 4
-# A larger body keeps the processor busy by itself, and its copies would crowd the instruction cache.
-_SMALL_BODY_NODES, _SMALL_BODY_ELEMENTS = 400, 3000
+# By the elements that a turn goes through, how many turns go side by side at most. A larger body
+# keeps the processor busy by itself, and its copies would crowd the instruction cache.
+_SIDE_BY_SIDE = {200: 16, 1500: 8, 3000: 4}
+_SMALL_BODY_NODES = 400
 
 
 class Function:
@@ -35,14 +36,18 @@ class Function:
             self._turns(frames, [first + index for index in indices])
 
         has_each = any(node.op == "each" and is_repeated(node) for node in graph.root.walk())
-        together = min(SIDE_BY_SIDE, runs_per_thread) if self._is_small(graph.root) and not has_each else 1
+        together = 1 if has_each else self._side_by_side(graph.root, runs_per_thread)
         self._in_groups(end - first, together, runs)
         self.text = self._module(vector_bytes)
 
-    def _is_small(self, region: Region) -> bool:
+    def _side_by_side(self, region: Region, count: int) -> int:
+        """How many of `count` turns to write together, such that few are left over."""
         work = [node for node in region.walk() if node.op in ("pointwise", "reduce", "scatter", "read")]
         sizes = [max([node.size, *(x.size for x in node.args)]) for node in work]
-        return len(work) <= _SMALL_BODY_NODES and sum(sizes) <= _SMALL_BODY_ELEMENTS
+        elements = sum(size for size in sizes if size > 1)
+        fitting = [most for limit, most in _SIDE_BY_SIDE.items() if elements <= limit]
+        most = fitting[0] if fitting and len(work) <= _SMALL_BODY_NODES else 1
+        return min(range(most, 0, -1), key=lambda together: sum(divmod(count, together)))
 
     def _in_groups(self, count: Value | int, together: int, write: Callable[[list[Value]], None]) -> None:
         """Loop over `count` turns, `together` at a time, and then over those left."""
@@ -76,6 +81,10 @@ class Function:
                 apart = node.op == "each" or node.args[0] in self._varying
                 for group in [[frame] for frame in frames] if apart else [frames]:
                     write(group, node)
+            elif node.op == "reduce":
+                self._statements.reduce(frames, node)
+            elif node in self.plan.statements and node.op == "pointwise":
+                self._statements.pointwise(frames, self._varying, node)
             elif node in self.plan.statements:
                 for frame in frames:
                     self._statement(frame, node)
@@ -118,13 +127,8 @@ class Function:
         for emit in body.nodes:
             if emit.op == "emit" and emit.detail[1]:
                 self._statements.copy(frame, frame.buffer(result_of(emit)), None, emit.args[0])
-        together = 1
-        if (
-            is_repeated(node)
-            and self._is_small(body)
-            and not any(inner.op == "each" for inner in body.walk())
-        ):
-            together = min(SIDE_BY_SIDE, count)
+        is_innermost = is_repeated(node) and not any(inner.op == "each" for inner in body.walk())
+        together = self._side_by_side(body, count) if is_innermost else 1
         self._in_groups(
             count, together, lambda indices: self._turns([frame.inner(body) for _ in indices], indices)
         )
@@ -138,8 +142,6 @@ class Function:
     def _statement(self, frame: Frame, node: Node) -> None:
         statements = self._statements
         match node.op:
-            case "reduce":
-                statements.reduce(frame, node)
             case "scatter":
                 statements.scatter(frame, node)
             case "read":

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from fedsgd.engines.cpu.builder import Builder, Value
 from fedsgd.engines.places import Place, Position
 
-_GROUP = 4  # Vectors handled side by side, so that their sums do not wait for each other.
+GROUP = 4  # Vectors handled side by side, so that their sums do not wait for each other.
 _UNROLLED_UP_TO = 3
 
 
@@ -31,28 +32,48 @@ def positions(builder: Builder, shape: Sequence[int]) -> Iterator[Position]:
             yield from ((Place(0, 0, ((counter, 1),)), *rest) for rest in positions(builder, shape[1:]))
 
 
-def _split(size: int, width: int) -> tuple[int, list[int]]:
+def _stretches(builder: Builder, size: int, most: int) -> Iterator[list[Place]]:
+    """Covers an axis with about equal stretches of at most so many places."""
+    length = -(-size // -(-size // most))
+    if size > length:
+        with builder.counting(size // length) as counter:
+            yield [Place(place, 0, ((counter, length),)) for place in range(length)]
+    if left := size % length if size > length else size:
+        yield [Place(place) for place in range(size - left, size)]
+
+
+def tiles(builder: Builder, shape: Sequence[int], sides: Sequence[int]) -> Iterator[list[Position]]:
+    """Covers `shape` with blocks that have at most these sides."""
+    if not shape:
+        yield [()]
+        return
+    for places in _stretches(builder, shape[0], sides[0]):
+        for inner in tiles(builder, shape[1:], sides[1:]):
+            yield [(place, *rest) for place, rest in itertools.product(places, inner)]
+
+
+def _split(size: int, width: int, group: int) -> tuple[int, list[int]]:
     """How many turns a loop over whole groups takes, and the lanes of each vector left over."""
-    turns = size // (_GROUP * width) if size >= 2 * _GROUP * width else 0
-    whole, last = divmod(size - turns * _GROUP * width, width)
+    turns = size // (group * width) if size >= 2 * group * width else 0
+    whole, last = divmod(size - turns * group * width, width)
     return turns, [width] * whole + [last] * (last > 0)
 
 
-def vector_kinds(size: int, width: int) -> list[tuple[int, int]]:
+def vector_kinds(size: int, width: int, group: int) -> list[tuple[int, int]]:
     """Every (number within its group, lanes) that `vector_groups` will yield."""
-    turns, rest = _split(size, width)
-    kinds = [(slot, width) for slot in range(_GROUP) if turns]
-    return list(dict.fromkeys(kinds + [(place % _GROUP, lanes) for place, lanes in enumerate(rest)]))
+    turns, rest = _split(size, width, group)
+    kinds = [(slot, width) for slot in range(group) if turns]
+    return list(dict.fromkeys(kinds + [(place % group, lanes) for place, lanes in enumerate(rest)]))
 
 
 def vector_groups(
-    builder: Builder, shape: Sequence[int], axis: int | None, width: int
+    builder: Builder, shape: Sequence[int], axis: int | None, width: int, group: int = GROUP
 ) -> Iterator[list[tuple[Position, int]]]:
     """Covers `shape` with groups of (position, lanes), where the lanes run along `axis`."""
     if axis is None:
         yield from ([(position, 1)] for position in positions(builder, shape))
         return
-    turns, rest = _split(shape[axis], width)
+    turns, rest = _split(shape[axis], width, group)
     for outer in positions(builder, [*shape[:axis], *shape[axis + 1 :]]):
 
         def at(start: int, *counters: tuple[Value, int], outer: Position = outer) -> Position:
@@ -60,6 +81,6 @@ def vector_groups(
 
         if turns:
             with builder.counting(turns) as counter:
-                yield [(at(slot * width, (counter, _GROUP * width)), width) for slot in range(_GROUP)]
-        vectors = [(at((turns * _GROUP + place) * width), lanes) for place, lanes in enumerate(rest)]
-        yield from (vectors[start : start + _GROUP] for start in range(0, len(vectors), _GROUP))
+                yield [(at(slot * width, (counter, group * width)), width) for slot in range(group)]
+        vectors = [(at((turns * group + place) * width), lanes) for place, lanes in enumerate(rest)]
+        yield from (vectors[start : start + group] for start in range(0, len(vectors), group))

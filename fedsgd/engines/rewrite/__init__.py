@@ -3,8 +3,9 @@
 from fedsgd.engines.ir import Graph
 from fedsgd.engines.rewrite.scaling import with_scaled_vectors
 from fedsgd.engines.rewrite.splitting import Splitter
+from fedsgd.engines.rewrite.unrolling import Unroller
 
 
 def for_cpu(graph: Graph) -> Graph:
-    graph = Splitter(graph).rebuilt()
+    graph = Splitter(Unroller(graph).rebuilt()).rebuilt()
     return with_scaled_vectors(graph) if graph.non_zeros else graph

@@ -67,6 +67,13 @@ class Rebuilder:
             self.graph.non_zeros[copy] = known._replace(starts=starts, ends=ends)
         return self.rewrite(copy)
 
+    def _turn(self, body: Region, index: Node, carries: list[Node]) -> list[Node]:
+        """What a copy of a loop's body yields."""
+        self._copies |= {x: index for x in body.nodes if x.op == "index"}
+        self._copies |= zip(body.carries, carries, strict=True)
+        self._region(body)
+        return [self._copies[x] for x in body.yields]
+
     def _loop(self, node: Node) -> None:
         body: Region = node.detail
         count, *values = (self._copies[x] for x in node.args)
@@ -77,10 +84,7 @@ class Rebuilder:
             return [[next(rest) for _ in parts] for parts in starts]
 
         def turn(index: Node, *carries: Node) -> list[Node]:
-            self._copies |= {x: index for x in body.nodes if x.op == "index"}
-            self._copies |= zip(body.carries, map(self.whole, body.carries, grouped([*carries])), strict=True)
-            self._region(body)
-            ends = (self._copies[x] for x in body.yields)
+            ends = self._turn(body, index, list(map(self.whole, body.carries, grouped([*carries]))))
             return [part for parts in map(self.yields, body.carries, ends) for part in parts]
 
         results = self.graph.loop(count, [part for parts in starts for part in parts], turn)

@@ -1,0 +1,100 @@
+"""The CPU's vector code at awkward sizes: tiles, rows run together, turns side by side and short loops."""
+
+import pytest
+import torch
+from helpers import assert_compiles_right, run_on
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fedsgd.engines import draw, each, loop
+from fedsgd.engines.cpu import jit
+from fedsgd.errors import FedSGDError
+
+
+def whole_numbers(*shape, dtype=torch.float64):
+    """Their sums are exact in any order."""
+    return torch.randint(-9, 10, shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
+
+
+def reductions(x, y):
+    stacked = torch.stack([x, -2 * x])
+    return (
+        x @ y,
+        x @ y.t().contiguous().t(),
+        x.t() @ x,
+        x @ y[:, 0],
+        stacked @ y,
+        stacked.amax(-1),
+        stacked.square().sum((1, 2)),
+        (x > 8).any(1),
+        y.long().amin(0),
+        x.square().sum(),
+    )
+
+
+@pytest.mark.parametrize(
+    ("vector_bytes", "dtype"), [(16, torch.float64), (32, torch.float32), (64, torch.float64)], ids=str
+)
+@settings(max_examples=4)
+@given(rows=st.integers(2, 15), inner=st.sampled_from([3, 9, 17, 71, 300]), columns=st.integers(2, 75))
+def test_reductions_are_exact_at_every_vector_width(vector_bytes, dtype, rows, inner, columns):
+    x, y = whole_numbers(rows, inner, dtype=dtype), whole_numbers(inner, columns, dtype=dtype)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jit, "_vector_bytes", lambda features: vector_bytes)
+        torch.testing.assert_close(
+            run_on("fused", reductions, x, y), run_on("eager", reductions, x, y), rtol=0, atol=0
+        )
+
+
+def one_turn(table, k):
+    """Every kind of single number: drawn, looked up, summed, and passed through each series."""
+    source = draw("test", k, 0)
+    row = table[source.integers(len(table))]
+    own = row * source.normal()
+    total = (own * row).sum() + own[source.integers(len(row))] + own.amax()
+    return torch.stack(
+        [total, total.sigmoid(), total.abs().log(), total.tanh(), total.float().cos().double()]
+    )
+
+
+@pytest.mark.parametrize(("turns", "features"), [(2, 3), (7, 9), (16, 2), (37, 21)])
+def test_a_turn_rounds_the_same_beside_others_as_alone(turns, features):
+    table = whole_numbers(11, features) / 7
+    together = run_on("fused", lambda table: each(turns, lambda k: one_turn(table, k)), table)
+
+    def in_order(table):
+        rows = torch.arange(turns)[:, None]
+        start = table.new_zeros(turns, 5)
+        return loop(
+            turns + (table[0, 0] > 9), lambda k, x: torch.where(rows == k, one_turn(table, k), x), start
+        )
+
+    assert torch.equal(together, run_on("fused", in_order, table))
+    torch.testing.assert_close(together, run_on("eager", in_order, table), rtol=1e-6, atol=1e-6)
+
+
+def test_one_turn_among_many_can_stop_the_kernel():
+    def look_up(x, places):
+        return each(16, lambda k: x[places[k]].exp())
+
+    with pytest.raises(FedSGDError, match="out of range"):
+        run_on("fused", look_up, whole_numbers(3), 3 * (torch.arange(16) == 13))
+
+
+@pytest.mark.parametrize("turns", [0, 1, 3, 5])
+def test_short_loops_and_stacked_results_keep_values_that_are_still_needed(turns):
+    def shift(rows):
+        return each(len(rows), lambda k: rows[k - 1] + k)
+
+    def step(_, pair):
+        x, y = loop(turns, lambda i, pair: (pair[1] + i, pair[0].flip(0)), pair)
+        return shift(pair[0]) - x, shift(shift(y))
+
+    def rounds(x, y):
+        return (
+            loop(6, step, (x, y)),
+            loop(6, lambda _, x: shift(x), x),
+            loop(6, lambda _, x: shift(shift(x)), y),
+        )
+
+    assert_compiles_right(rounds, whole_numbers(5, 3), whole_numbers(5, 3) ** 2, rtol=0, atol=0)
