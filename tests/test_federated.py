@@ -377,3 +377,16 @@ def test_shuffled_reads_each_row_once_an_epoch_in_a_uniform_order():
     assert len(counts) == 24
     assert ((counts - 250) ** 2 / 250).sum() < 52  # χ² of 23 degrees of freedom, at 0.05%.
     assert sorted(next(iter(Shuffled(SIZES.sum() + 963).over(1003)))) == list(range(1003))
+
+
+@pytest.mark.parametrize("batch_size", [1, 3, 16, 20])
+def test_the_shuffled_order_does_not_depend_on_the_batch_size(batch_size):
+    batches = Shuffled(batch_size).over(7, batches=240 // batch_size)
+    assert [row for batch in batches for row in batch] == next(iter(Shuffled(240).over(7)))
+
+
+def test_one_agent_that_shuffles_ahead_trains_alike_on_every_engine():
+    data = SyntheticLinear(3, rows=11)
+    fused, *others = (train(data=data, sampler=Shuffled(3), steps=45, runs=2, engine=e) for e in ENGINES)
+    for result in others:
+        assert_same_weights(fused, result)

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from fedsgd import checks
-from fedsgd.engines import Draw
+from fedsgd.engines import Draw, when
 from fedsgd.engines.randomness import splitmix
 from fedsgd.samplers.base import Sampler
 from fedsgd.samplers.subsets import shuffled
+
+_ROWS_AHEAD = 32
 
 
 class MiniBatch(Sampler):
@@ -67,14 +69,30 @@ class Shuffled(Sampler):
         batch_size: Rows in each batch. A batch may reach into the next epoch.
     """
 
+    _batches_ahead = 0
+
     def __init__(self, batch_size: int = 1) -> None:
         self.batch_size = checks.count("sampler.batch_size", batch_size)
         self.variance = 1 / self.batch_size
 
-    def start(self, rows: Tensor, draw: Draw) -> tuple[Tensor, Tensor]:
-        return draw.words(), torch.tensor(0)
+    def prepare(self, sizes: Tensor | None) -> None:
+        super().prepare(sizes)
+        # Shuffling costs little more for a vector of places than for one. Many agents fill vectors anyway.
+        self._batches_ahead = _ROWS_AHEAD // self.batch_size if sizes is not None and len(sizes) == 1 else 0
 
-    def advance(self, state: tuple[Tensor, Tensor], rows: Tensor, draw: Draw) -> tuple[Any, Tensor]:
-        key, used = state
-        places = used + torch.arange(self.batch_size)
-        return (key, used + self.batch_size), shuffled(places % rows, rows, splitmix(key, places // rows))
+    def start(self, rows: Tensor, draw: Draw) -> tuple[Tensor, Tensor, Tensor | None]:
+        ahead = torch.zeros(self._batches_ahead, self.batch_size, dtype=torch.int64)
+        return draw.words(), torch.tensor(0), ahead if self._batches_ahead > 1 else None
+
+    def advance(self, state: Any, rows: Tensor, draw: Draw) -> tuple[Any, Tensor]:
+        key, used, ahead = state
+
+        def following(count: int) -> Tensor:
+            places = used + torch.arange(count)
+            return shuffled(places % rows, rows, splitmix(key, places // rows))
+
+        if ahead is None:
+            return (key, used + self.batch_size, None), following(self.batch_size)
+        batch = used // self.batch_size % len(ahead)
+        ahead = when(batch == 0, lambda old: following(old.numel()).view_as(old), ahead)
+        return (key, used + self.batch_size, ahead), ahead[batch]

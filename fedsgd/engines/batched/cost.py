@@ -12,10 +12,11 @@ from fedsgd.engines.gpu.choice import GPU_START
 from fedsgd.engines.ir import Graph, Node, Region, is_repeated, viewed
 
 # Seconds, fitted to dense layers on one Zen core. All but the call are for four bytes of a value.
-_FUSED_ELEMENT, _FUSED_PRODUCT = 0.06e-9, 0.026e-9
+_FUSED_ELEMENT, _FUSED_PRODUCT = 0.06e-9, 0.012e-9
 _BATCHED_ELEMENT, _BATCHED_PRODUCT, _BATCHED_CALL = 0.22e-9, 0.021e-9, 2e-6
-# The fused engine does not tile products, so they take twice as long with operands of this many bytes.
-_SPILLING_BYTES = 2**22
+# The fused engine tiles products for registers but not for caches, so they take twice as long with operands
+# of this many bytes.
+_SPILLING_BYTES = 2**24
 # torch gives a thread no less of one operation than this.
 _THREADS_SHARE = 50e-6
 # For a GPU these are not fitted, but assumed: 1 TB/s, 10 TFLOP/s, and a launch for every ten operations
