@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -17,9 +18,10 @@ hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def isolated(tmp_path_factory):
+def isolated(tmp_path_factory, worker_id):
     """No kernels from elsewhere, and no fight over cores between test processes."""
-    os.environ["FEDSGD_CACHE"] = str(tmp_path_factory.mktemp("kernels"))
+    own = tmp_path_factory.getbasetemp()
+    os.environ["FEDSGD_CACHE"] = str((own if worker_id == "master" else own.parent) / "kernels")
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
@@ -36,3 +38,10 @@ def shared():
     if not SHARED_DATA.is_dir():
         pytest.skip("the real data sets are not beside this checkout")
     return SHARED_DATA
+
+
+@pytest.fixture(scope="module", autouse=True)
+def little_to_collect():
+    """Otherwise each collection of garbage walks through all that the libraries have made."""
+    gc.collect()
+    gc.freeze()

@@ -255,7 +255,8 @@ def test_a_convnet_agrees_in_float32_and_repeats_whatever_the_logged_points():
     ("model", "batch_size", "engine", "reason"),
     [
         (MLP(8), 4, "fused", ""),
-        (MLP((512, 512)), 256, "batched", "matrix products are large"),
+        (MLP((512, 512)), 256, "fused", ""),
+        (MLP((2048, 2048)), 1024, "batched", "matrix products are large"),
         (ConvNet(2), 4, "batched", "no rule for aten.convolution"),
     ],
 )

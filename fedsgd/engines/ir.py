@@ -29,6 +29,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -121,6 +122,11 @@ class NonZeros(NamedTuple):
 
 def dense_strides(shape: Sequence[int]) -> Shape:
     """Row-major strides, with 0 where a dimension has one element."""
+    return _dense_strides(tuple(shape))
+
+
+@lru_cache(maxsize=4096)  # Tracing asks for the same few all the time.
+def _dense_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) * (size != 1) for axis, size in enumerate(shape))
 
 
