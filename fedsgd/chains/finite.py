@@ -47,15 +47,19 @@ def read_transition(name: str, path: str | Path) -> np.ndarray:
     return np.array(rows)
 
 
+def square_matrix(name: str, matrix: Any) -> Any:
+    """An array or a sparse matrix, from one of these or from a file."""
+    matrix = read_transition(name, matrix) if isinstance(matrix, str | Path) else matrix
+    matrix = matrix if sparse.issparse(matrix) else checks.numbers(name, matrix)
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.shape[0]:
+        raise SettingError(f"{name} must be a square matrix, but its shape is {matrix.shape}")
+    return matrix
+
+
 def _stochastic(name: str, transition: Any) -> sparse.csr_array:
     if hasattr(transition, "edges"):
         raise SettingError(f"{name} must be a matrix. For a walk on a graph, see fedsgd.graphs.walk_matrix")
-    if isinstance(transition, str | Path):
-        transition = read_transition(name, transition)
-    matrix = transition if sparse.issparse(transition) else checks.numbers(name, transition)
-    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.shape[0]:
-        raise SettingError(f"{name} must be a square matrix, but its shape is {matrix.shape}")
-    matrix = sparse.csr_array(matrix, dtype=np.float64, copy=True)
+    matrix = sparse.csr_array(square_matrix(name, transition), dtype=np.float64, copy=True)
     matrix.eliminate_zeros()
     if not (matrix.data > 0).all():
         raise SettingError(f"{name} is not stochastic: it holds the entry {matrix.data.min():g}")

@@ -1,7 +1,6 @@
 """Combination matrices: W_kl is the weight that agent k gives to agent l."""
 
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +8,8 @@ from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, eigsh
 
 from fedsgd import checks
-from fedsgd.chains import Chain, read_transition, second_singular_value
+from fedsgd.chains import Chain, second_singular_value
+from fedsgd.chains.finite import square_matrix
 from fedsgd.chains.spectrum import DENSE_UP_TO
 from fedsgd.engines.watch import Unwatched
 from fedsgd.errors import SettingError
@@ -39,14 +39,6 @@ def _perron(matrix: sparse.csr_array) -> np.ndarray:
     return Chain(matrix).stationary
 
 
-def _square(name: str, matrix: Any) -> Any:
-    matrix = read_transition(name, matrix) if isinstance(matrix, str | Path) else matrix
-    matrix = matrix if sparse.issparse(matrix) else checks.numbers(name, matrix)
-    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.shape[0]:
-        raise SettingError(f"{name} must be a square matrix, but its shape is {matrix.shape}")
-    return matrix
-
-
 class Combination(Unwatched):
     """The `matrices` that the steps take in turn. Their rows sum to 1 or, `by_columns`, their columns."""
 
@@ -73,7 +65,7 @@ class Combination(Unwatched):
     @classmethod
     def given(cls, name: str, matrix: Any, by_columns: bool = False) -> Self:
         """From a user's array, sparse matrix or file, which must lead the agents to agree."""
-        matrix = _square(name, matrix)
+        matrix = square_matrix(name, matrix)
         matrix, needed, other = (matrix.T, "columns", "rows") if by_columns else (matrix, "rows", "columns")
         by_needed, by_other = (abs(matrix.sum(axis=axis) - 1).max() <= _TYPED for axis in (1, 0))
         if by_other and not by_needed:
@@ -164,7 +156,7 @@ def perron_vector(matrix: Any) -> np.ndarray:
 
 def spectrum(matrix: Any) -> np.ndarray:
     """All eigenvalues, by falling real part. They are real if the matrix is symmetric."""
-    matrix = _square("matrix", matrix)
+    matrix = square_matrix("matrix", matrix)
     advice = "fedsgd.chains.second_singular_value needs only the edges."
     checks.fits_in_memory(f"The spectrum of {matrix.shape[0]:,} agents", 32 * matrix.shape[0] ** 2, advice)
     dense = matrix.toarray() if sparse.issparse(matrix) else matrix
