@@ -55,7 +55,8 @@ def plot(arguments: list[str]) -> None:
     if not paths:
         raise SettingError("Give the folders of the runs: fedsgd plot RUN [RUN ...]")
     settings = plot_arguments(flags)
-    out = flags.get("out", f"comparison.{settings.get('format', 'png')}")
+    name = flags.get("out", "comparison")
+    out = _new_file(name if Path(name).suffix else f"{name.rstrip('.')}.{settings.get('format', 'png')}")
     import_libraries()
     from fedsgd.training.stored import load
     from fedsgd.training.study import Cell, Study
