@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 # The parts that act on messages.
@@ -88,6 +89,30 @@ def parameters(cls: Any) -> dict[str, inspect.Parameter]:
             ):
                 break
     return found
+
+
+def _brief(value: Any) -> str:
+    """Data is only named, however small."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join([*map(_brief, value[:6]), *['…'] * (len(value) > 6)])}]"
+    if shape := getattr(value, "shape", None):
+        return f"<{type(value).__name__} of shape {tuple(shape) if isinstance(shape, tuple) else shape}>"
+    if isinstance(value, dict):
+        return "<dict>"
+    if hasattr(value, "edges"):
+        return f"<{value}>"
+    return repr(str(value) if isinstance(value, Path) else value)
+
+
+def as_call(part: Any) -> str:
+    """A part's repr: its class, with the arguments that it keeps under their names, unless at the default."""
+    shown = [
+        f"{name}={text}"
+        for name, entry in parameters(type(part)).items()
+        if name in vars(part) and (text := _brief(value := vars(part)[name])) != _brief(entry.default)
+        if not (isinstance(value, float) and value == entry.default)
+    ]
+    return f"{type(part).__name__}({', '.join(shown)})"
 
 
 def is_current(part: Any, name: str, after: tuple[str, ...]) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 from fedsgd.engines import each, when
 from fedsgd.errors import SettingError
 from fedsgd.links import EFFECTS, Cohort, Link
+from fedsgd.parts import as_call
 from fedsgd.samplers import Gradient
 from fedsgd.theory.problem import Problem
 
@@ -91,6 +92,8 @@ class Cooperation:
 
     learner: Learner
     link: Link
+
+    __repr__ = as_call
 
     def named_agents(self) -> int | None:
         """The number of agents, if the cooperation's own settings fix it."""

@@ -14,6 +14,7 @@ from fedsgd.data.dependent import Dependent
 from fedsgd.data.sources import Batch, Endless, Rows
 from fedsgd.engines.randomness import Draw
 from fedsgd.errors import SettingError
+from fedsgd.parts import as_call
 
 Source = Rows | Endless | Dependent
 Weights = Literal["rows", "equal"] | Sequence[float]
@@ -32,6 +33,8 @@ class AgentData(LightningDataModule):
 
     #: The name of the sampler to use where none is given.
     default_sampler = "MiniBatch"
+
+    __str__ = __repr__ = as_call
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ from torch import Tensor
 from fedsgd import checks
 from fedsgd.engines import Draw
 from fedsgd.errors import SettingError
+from fedsgd.parts import as_call
 
 
 class Attack:
@@ -18,6 +19,8 @@ class Attack:
         agents: How many attack, counted from agent 0, or a list of their numbers.
         scale: The attack's strength.
     """
+
+    __repr__ = as_call
 
     def __init__(self, agents: int | Sequence[int] = 1, scale: float = 1.0) -> None:
         self.agents = checks.one_or_each(partial(checks.count, least=0), "attack.agents", agents)

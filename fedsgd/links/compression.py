@@ -10,6 +10,7 @@ from torch import Tensor
 from fedsgd import checks
 from fedsgd.engines import Draw, when
 from fedsgd.errors import SettingError
+from fedsgd.parts import as_call
 from fedsgd.samplers.subsets import shuffled
 
 
@@ -39,6 +40,8 @@ class Compression:
 
     #: Whether `compress` divided by the quality is unbiased. Without feedback, that is then what is sent.
     is_scalable = False
+
+    __repr__ = as_call
 
     def __init__(
         self, feedback: Literal["error", "ef21", "none"] = "error", consensus_step: float | None = None

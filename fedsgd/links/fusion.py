@@ -11,10 +11,13 @@ from torch.nn.functional import pad
 from fedsgd import checks
 from fedsgd.engines import Draw, loop
 from fedsgd.errors import SettingError
+from fedsgd.parts import as_call
 
 
 class Fusion:
     """A subclass writes `fuse`."""
+
+    __repr__ = as_call
 
     def fewest(self) -> int:
         """How many messages the rule needs."""

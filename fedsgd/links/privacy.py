@@ -7,6 +7,7 @@ from torch import Tensor
 from fedsgd import checks
 from fedsgd.engines import Draw, each, when
 from fedsgd.errors import SettingError
+from fedsgd.parts import as_call
 from fedsgd.samplers import Feed, FullBatch, Gradient, MiniBatch, Sampler
 from fedsgd.samplers.subsets import independent_picks, room_for
 
@@ -18,6 +19,8 @@ class Privacy:
         noise: The noise's standard deviation, as a multiple of what one contribution can add to a sum.
         delta: The δ at which ε is reported.
     """
+
+    __repr__ = as_call
 
     def __init__(self, clip: float = 1.0, noise: float = 1.0, delta: float = 1e-5) -> None:
         self.clip = checks.positive("privacy.clip", clip)

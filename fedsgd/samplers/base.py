@@ -14,7 +14,7 @@ from fedsgd.chains import Mixing
 from fedsgd.engines import Draw, draw
 from fedsgd.engines.primitives import Machine, Memory, running_on
 from fedsgd.errors import SettingError
-from fedsgd.parts import called_with
+from fedsgd.parts import as_call, called_with
 
 
 class Gradient(NamedTuple):
@@ -56,6 +56,8 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
     amplification = 1.0
 
     _position: "_Position | None" = None
+
+    __repr__ = as_call
 
     def prepare(self, sizes: Tensor | None) -> None:
         """Refuse data that does not fit. `sizes` holds each agent's rows, and is None for endless data."""
