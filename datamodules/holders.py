@@ -1,10 +1,13 @@
 """Which agent holds each row of a table: the one that a column names, or the one whose file it is in."""
 
+import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from fedsgd.data.row_data import unless_numbers
 from fedsgd.errors import SettingError
 
 from .preprocessing import in_order
@@ -37,6 +40,15 @@ class Holders:
             paired = [f"{Path(test.origin).name} with {Path(sheet.origin).name}" for test, sheet in pairs]
             notes.append(f"Test files go with the agents in order: {some(paired, 4)}.")
         return sources[own], sources[apart] - len(sheets) if tests > 1 else None, notes
+
+    def names(self, own: np.ndarray, tables: list[Any]) -> list[str] | None:
+        """In the agents' order: the column's values, or the files below their common folder."""
+        if self.fields:
+            return unless_numbers(in_order(self.fields[0].values[own]))
+        if len(tables) == 1 or not all(isinstance(table, Path) for table in tables):
+            return None
+        common = os.path.commonpath(tables)
+        return [str(path.relative_to(common)) for path in tables]
 
     def _by_column(
         self, own: np.ndarray, apart: np.ndarray

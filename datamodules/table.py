@@ -267,5 +267,8 @@ class Table(RowData):
         notes += [table_notes.of_target(plan, targets[0], own.searchsorted(training)), *agent_notes]
         entries = {"preprocessing": asdict(plan)}
         return replace(
-            self.dealt(contents, agents, seed), label_names=plan.labels, report=lambda model, w: entries
+            self.dealt(contents, agents, seed),
+            label_names=plan.labels,
+            agent_names=holders.names(own, _tables("data.path", self.path)),
+            report=lambda model, w: entries,
         )

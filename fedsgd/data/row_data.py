@@ -1,6 +1,6 @@
 """The base class of datamodules that hold a finite set of rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -120,11 +120,18 @@ class RowData(AgentData):
             names,
             notes=[*arrays.get("notes", []), *storage_notes, *deal.notes],
             test_owners=None if deal.test_owners is None else torch.from_numpy(deal.test_owners),
+            agent_names=None if named is None else unless_numbers(named[0]),
         )
 
 
 def plain_array(value: Any) -> np.ndarray:
     return np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
+
+
+def unless_numbers(names: Iterable[Any]) -> list[str] | None:
+    """The agents' names as text, or None if each is just the agent's number."""
+    texts = [str(name) for name in names]
+    return None if texts == [str(number) for number in range(len(texts))] else texts
 
 
 def _names_and_codes(name: str, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

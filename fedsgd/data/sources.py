@@ -46,6 +46,8 @@ class Rows:
     report: Callable[[FlatModel, Tensor], dict[str, Any]] | None = None
     #: The agent of each test row, where that is known. An agent may have none.
     test_owners: Tensor | None = None
+    #: What the data calls each agent, if not by its number.
+    agent_names: list[str] | None = None
 
     def __post_init__(self) -> None:
         self.agents = len(self.sizes)

@@ -21,6 +21,7 @@ from fedsgd.ranks import Ranks
 from fedsgd.samplers import Sampler
 from fedsgd.theory.problem import Problem
 from fedsgd.training.describe import arguments_of, plain
+from fedsgd.training.recipe import Recipe
 from fedsgd.training.simulation import Simulation
 
 Identity = dict[str, Any]
@@ -104,26 +105,36 @@ def identity_of_data(problem: Problem) -> Identity:
     return {"The data": problem.recall("sketch", lambda: _data_sketch(problem))}
 
 
-def identity_of(simulation: Simulation, data: Any) -> Identity:
-    """To be taken before the first step."""
-    recipe, problem, optimizer = simulation.recipe, simulation.problem, simulation.rule.example
+def _of_parts(recipe: Recipe, data: Any, model: Any) -> Identity:
+    """Of all but the optimizer."""
     # The sketch stands for what the data reads.
     sources = [
         name for name in parameters(type(data)) if name.endswith(("path", "features", "targets", "ids"))
     ]
-    found = _settings("data", data, sources) | _callable("model", problem.model.module)
+    found = _settings("data", data, sources) | _callable("model", model)
     for kind in ("sampler", "cooperation", *LINKS):
         found |= _settings(kind, part) if (part := getattr(recipe, kind)) else {}
+    for kind in ("scheduler", "loss"):
+        found |= _callable(kind, given) if (given := getattr(recipe, kind)) else {}
+    return found | {name: getattr(recipe, name) for name in ("runs", "seed", "points")}
+
+
+def identity_of_recipe(recipe: Recipe, data: Any) -> Identity:
+    """As much as is known of a training before it is set up."""
+    found = _of_parts(recipe, data, recipe.model) | _callable("optimizer", recipe.optimizer)
+    found |= {f"optimizer.{name}": _value(x) for name, x in getattr(recipe.optimizer, "defaults", {}).items()}
+    return found | {"steps": recipe.steps, "dtype": recipe.dtype, "metrics": _value(recipe.metrics)}
+
+
+def identity_of(simulation: Simulation, data: Any) -> Identity:
+    """To be taken before the first step."""
+    problem, optimizer = simulation.problem, simulation.rule.example
+    found = _of_parts(simulation.recipe, data, problem.model.module)
     found["optimizer"], known = type(optimizer).__name__, parameters(type(optimizer))
     for name in known.keys() & optimizer.defaults.keys():
         values = [_value(group[name]) for group in optimizer.param_groups]
         if values != [_value(known[name].default)]:
             found[f"optimizer.{name}"] = values[0] if len(values) == 1 else values
-    if recipe.scheduler:
-        found |= _callable("scheduler", recipe.scheduler)
-    if recipe.loss:
-        found |= _callable("loss", recipe.loss)
-    found |= {name: getattr(recipe, name) for name in ("runs", "seed", "points")}
     found |= {"dtype": str(problem.dtype), "metrics": list(simulation.curves.metrics)}
     return found | {
         **identity_of_data(problem),

@@ -16,6 +16,26 @@ _LAYOUT = "step {n:,}/{total:,} [{elapsed}, {remaining} left{postfix}]"
 _SECONDS_BEFORE_BAR, _SECONDS_BETWEEN_LINES = 0.3, 10.0
 
 
+def _notebook_cell() -> int | None:
+    """The number of the cell that IPython is running, if any."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return shell.execution_count if shell else None
+
+
+class Announced:
+    """Has a summary as its repr, which a notebook does not repeat below the cell that has printed it."""
+
+    _announced_in: int | None = None
+
+    def announce(self) -> None:
+        print(self)
+        self._announced_in = _notebook_cell()
+
+    def _ipython_display_(self) -> None:
+        if self._announced_in is None or self._announced_in != _notebook_cell():
+            print(self)
+
+
 def _bar_class() -> type[tqdm]:
     if find_spec("ipywidgets") is None:  # In a notebook without it, importing tqdm.auto warns.
         return tqdm

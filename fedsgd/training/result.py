@@ -10,9 +10,10 @@ from scipy import sparse
 from torch import Tensor, nn
 
 from fedsgd import checks
-from fedsgd.cooperation import Cooperation, TokenWalk
+from fedsgd.cooperation import TokenWalk
 from fedsgd.cooperation.on_graph import OnGraph
 from fedsgd.data import Rows
+from fedsgd.data.row_data import unless_numbers
 from fedsgd.errors import SettingError
 from fedsgd.links.accounting import worst_epsilon
 from fedsgd.links.privacy import PrivateBatches
@@ -24,6 +25,7 @@ from fedsgd.training import division
 from fedsgd.training.costs import COSTS, costs
 from fedsgd.training.forecast import KINDS, lines_of
 from fedsgd.training.prediction import predictions
+from fedsgd.training.progress import Announced
 from fedsgd.training.simulation import Simulation
 from fedsgd.training.standard_metrics import agent_table
 from fedsgd.training.storage import FORMAT
@@ -58,11 +60,13 @@ def _walked(simulation: Simulation) -> _Walked | None:
     return _Walked(visits, walk.links, walk.agent_labels())
 
 
-def _with_nodes(agents: pd.DataFrame, cooperation: Cooperation) -> pd.DataFrame:
-    """With what a user's graph calls each agent, unless that is its number."""
-    nodes = cooperation.agent_labels() if isinstance(cooperation, OnGraph) else []
-    if nodes != list(range(len(nodes))):
-        agents.insert(1, "node", [str(node) for node in nodes])
+def _with_names(agents: pd.DataFrame, simulation: Simulation) -> pd.DataFrame:
+    """With what the data and a user's graph call each agent, unless that is its number."""
+    source, cooperation = simulation.problem.source, simulation.recipe.cooperation
+    if isinstance(cooperation, OnGraph) and (nodes := unless_numbers(cooperation.agent_labels())):
+        agents.insert(1, "node", nodes)
+    if isinstance(source, Rows) and source.agent_names:
+        agents.insert(1, "name", source.agent_names)
     return agents
 
 
@@ -96,7 +100,7 @@ def about_output(simulation: Simulation) -> dict[str, Any]:
 
 
 @dataclass(repr=False)
-class Result:
+class Result(Announced):
     """What `train` gives back.
 
     Attributes:
@@ -104,8 +108,8 @@ class Result:
         theory: `step`, then the predictions and bounds that apply, such as `msd_exact` and `msd_bound`.
         costs: `step`, the `samples` that a run has used by then, and the `scalars`, `messages` and
             `bits` that its agents have sent.
-        agents: A row for each agent, with its weight, its rows, its own final metrics and, if a
-            graph names it, its `node`.
+        agents: A row for each agent, with its weight, its rows, its own final metrics, and any
+            `name` that the data gives it or `node` that a graph does.
         model: The first run's output: the server's model, the averaged iterate, or the agents' mean.
             It is in evaluation mode.
         weights: Every final output as (runs, models, size), the parameters flattened in their order.
@@ -190,7 +194,7 @@ class Result:
             curves.frame(),
             forecast.lines.loc[: simulation.step].reset_index(),
             spent.iloc[:-1],
-            _with_nodes(agents, recipe.cooperation),
+            _with_names(agents, simulation),
             copy_of(problem.model.module).eval(),
             weights,
             optimum.weights if optimum else None,

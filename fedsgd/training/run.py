@@ -22,6 +22,7 @@ from fedsgd.plot_settings import PlotSettings
 from fedsgd.ranks import Ranks, is_follower, join
 from fedsgd.theory.problem import Model
 from fedsgd.training import board
+from fedsgd.training.carryover import start_afresh
 from fedsgd.training.costs import COSTS, costs, require_counted
 from fedsgd.training.describe import describe, plain
 from fedsgd.training.experiment import Experiment
@@ -108,6 +109,7 @@ class Training:
         self._checkpoint = ranks.of_first(folder.latest if folder else None)
         self._logger: TensorBoardLogger | None = None
         self._stored: dict[str, Any] = {}
+        self._carryovers = start_afresh(experiment.recipe)
         try:
             if folder and folder.is_resumed:
                 folder.lock()
@@ -121,9 +123,14 @@ class Training:
                 require_counted(self._figure.x, costs(simulation.setup, [1]))
             self._move_in(describe(simulation, data) if config is None and folder else config or {})
         except BaseException:
-            if folder:
-                folder.unlock()
+            self._release()
             raise
+
+    def _release(self) -> None:
+        if self._folder:
+            self._folder.unlock()
+        for carryover in self._carryovers:
+            carryover.close()
 
     def _move_in(self, config: dict[str, Any]) -> None:
         """Nothing in the folder changes until the stored run is known to be this one."""
@@ -211,8 +218,7 @@ class Training:
                 )
                 result = self._train(trainer, safeguard)
         finally:
-            if self._folder:
-                self._folder.unlock()
+            self._release()
         if safeguard.stopped_by:
             saved = " It is saved, and --resume goes on from there." if self._checkpoint else ""
             message = f"at step {simulation.step:,}.{saved}"
@@ -290,5 +296,5 @@ def train(
         result = training.run(callbacks)
         training.log_hparams()
     if verbose and ranks.is_first:
-        print(result)
+        result.announce()
     return result

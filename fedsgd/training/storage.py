@@ -42,6 +42,11 @@ def _as_text(cell: Any) -> Any:
     return f"'{cell}" if is_formula and pd.isna(pd.to_numeric(cell, errors="coerce")) else cell
 
 
+def original_text(cell: str) -> str:
+    """Without the apostrophe that `csv_text` may have put before it."""
+    return cell[1:] if _as_text(cell[1:]) == cell else cell
+
+
 def csv_text(table: pd.DataFrame) -> str:
     """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
     words = table.select_dtypes(exclude=["number", "bool"])

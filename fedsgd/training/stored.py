@@ -16,21 +16,23 @@ from fedsgd.theory.problem import Model, build_for
 from fedsgd.training.costs import COSTS
 from fedsgd.training.folder import RunFolder
 from fedsgd.training.result import Result
-from fedsgd.training.storage import read_tensors
+from fedsgd.training.storage import original_text, read_tensors
 from fedsgd.training.study import Cell, Study
 
 _COUNTS = ("step", "agent", "rows", "test_rows")
 _TITLED = ("model", "data", "sampler", "optimizer", "cooperation")
 
 
-def _table(path: Path, steps: Any = ()) -> pd.DataFrame:
-    """A file that was not written has only its `step`."""
+def _table(path: Path, steps: Any = (), names: tuple[str, ...] = ()) -> pd.DataFrame:
+    """All columns but `names` hold numbers. A file that was not written has only its `step`."""
     if not path.is_file():
         return pd.DataFrame({"step": pd.Series(steps, dtype="int64")})
     try:
-        text = pd.read_csv(path, dtype=str)  # The default parser of pandas 2 loses a number's last digit.
-        kinds = {name: "int64" if name in _COUNTS else float for name in text}
-        return text.astype(dict.fromkeys(kinds, float)).astype(kinds)
+        # The default parser of pandas 2 loses a number's last digit, and takes the name NA for a gap.
+        text = pd.read_csv(path, dtype=str, na_filter=False)
+        words = {name: text[name].map(original_text) for name in names if name in text}
+        kinds = {name: "int64" if name in _COUNTS else float for name in text if name not in words}
+        return text.replace("", "nan").astype(dict.fromkeys(kinds, float)).astype(kinds).assign(**words)
     except ValueError as error:
         raise StorageError(f"{path} is damaged: {error}") from error
 
@@ -118,7 +120,7 @@ def _result(folder: RunFolder, model: Model | None) -> Result:
         curves=curves,
         theory=_table(path / "theory.csv"),
         costs=_table(path / "costs.csv", curves["step"]).reindex(columns=["step", *COSTS]),
-        agents=_table(path / "agents.csv").drop(columns="step", errors="ignore"),
+        agents=_table(path / "agents.csv", names=("name", "node")).drop(columns="step", errors="ignore"),
         model=_model(model, config, summary, weights),  # type: ignore[arg-type]
         weights=state.get("weights"),
         optimum=state.get("optimum"),

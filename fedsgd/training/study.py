@@ -14,6 +14,7 @@ from fedsgd.cooperation.on_graph import OnGraph
 from fedsgd.plot_settings import PlotSettings
 from fedsgd.training.costs import COSTS
 from fedsgd.training.forecast import PREDICTED, lines_of
+from fedsgd.training.progress import Announced
 from fedsgd.training.result import Result
 from fedsgd.training.storage import FORMAT
 
@@ -50,7 +51,7 @@ def _joined(labels: dict[str, Any]) -> str:
 
 
 @dataclass(repr=False)
-class Study:
+class Study(Announced):
     """What a sweep gives back. `cells` has each one's labels, status, error and result."""
 
     cells: list[Cell]

@@ -22,7 +22,7 @@ from fedsgd.training import dealing
 from fedsgd.training.division import adopt_first_start
 from fedsgd.training.experiment import Experiment
 from fedsgd.training.folder import RunFolder
-from fedsgd.training.identity import identity_of_data, require_same_everywhere
+from fedsgd.training.identity import identity_of_data, identity_of_recipe, require_same_everywhere
 from fedsgd.training.run import CHECKPOINT_SECONDS, Training, kept_in
 from fedsgd.training.setup import Problems
 from fedsgd.training.standard_metrics import metric_names
@@ -137,12 +137,14 @@ class _Work:
         for model in {id(model): model for model in models}.values():
             adopt_first_start(model, ranks)
         identity = {
-            f"{key} of cell {place + 1}": getattr(one.recipe, key)
+            f"{key} of cell {place + 1}": value
             for place, one in self._pending.items()
-            for key in ("steps", "runs", "seed")
+            for key, value in identity_of_recipe(
+                one.recipe, self._study.cells[place].arguments["data"]
+            ).items()
         }
         with suppress(SettingError):  # The cell itself will report it.
-            identity |= identity_of_data(self._problem(0))
+            identity = identity_of_data(self._problem(0)) | identity
         require_same_everywhere(ranks, identity)
 
 
@@ -169,7 +171,8 @@ def _report(study: Study, verbose: bool) -> None:
         summaries = [result.summary for result in study.results.values()]
         updates, seconds = sum(s["updates"] for s in summaries), sum(s["seconds"]["train"] for s in summaries)
         engines = " and the ".join(sorted({summary["engine"] for summary in summaries}))
-        print(f"{updates:,} updates in {seconds:.2f} s on the {engines} engine\n{study}")
+        print(f"{updates:,} updates in {seconds:.2f} s on the {engines} engine")
+        study.announce()
 
 
 def _keep_and_train(
