@@ -6,9 +6,14 @@ from helpers import assert_compiles_right, run_on
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fedsgd import Experiment
+from fedsgd.datamodules import SyntheticLinear
 from fedsgd.engines import draw, each, loop
 from fedsgd.engines.cpu import jit
 from fedsgd.errors import FedSGDError
+from fedsgd.models import LinearRegression
+from fedsgd.optim import GradientDescent
+from fedsgd.samplers import Shuffled
 
 
 def whole_numbers(*shape, dtype=torch.float64):
@@ -98,3 +103,38 @@ def test_short_loops_and_stacked_results_keep_values_that_are_still_needed(turns
         )
 
     assert_compiles_right(rounds, whole_numbers(5, 3), whole_numbers(5, 3) ** 2, rtol=0, atol=0)
+
+
+def test_a_chain_that_uses_each_value_twice_compiles_at_once():
+    def chain(x):
+        for _ in range(28):
+            x = x + x.abs()
+        return x.sum()
+
+    assert_compiles_right(chain, whole_numbers(12, 12), rtol=0, atol=0)
+
+
+def test_a_lone_run_is_written_once(monkeypatch):
+    texts, load = [], jit._load
+    monkeypatch.setattr(jit, "_load", lambda text, processor: texts.append(text) or load(text, processor))
+    run_on("fused", torch.sqrt, whole_numbers(2).abs())
+    assert [text.count("= call <2 x double> @llvm.sqrt") for text in texts] == [1]
+
+
+@pytest.mark.parametrize("engine", ["eager", "fused"])
+def test_looking_ahead_follows_a_change_of_the_batch_size(engine):
+    class Unhurried(Shuffled):
+        def prepare(self, sizes):
+            pass
+
+    def weights(sampler):
+        settings = {"optimizer": GradientDescent(lr=0.1), "steps": 40, "points": 1, "metrics": []}
+        experiment = Experiment(LinearRegression(), sampler=sampler, engine=engine, **settings)
+        simulation = experiment.prepare(SyntheticLinear(3, rows=11))
+        simulation.advance()
+        for size in (2, 5, 40, 2):
+            sampler.batch_size, simulation.block_steps = size, 10
+            simulation.advance()
+        return simulation.weights
+
+    torch.testing.assert_close(weights(Shuffled(2)), weights(Unhurried(2)), rtol=0, atol=1e-12)

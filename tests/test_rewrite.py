@@ -167,3 +167,17 @@ def test_joined_vectors_are_right_however_they_are_cut():
         return loop(3, step, x)
 
     assert_compiles_right(program, torch.linspace(-1, 1, 6).double())
+
+
+def test_the_code_of_several_sparse_updates_grows_in_proportion(monkeypatch):
+    graphs, matrix = [], SparseRows(ROWS)
+    monkeypatch.setattr(fused, "for_cpu", lambda graph: graphs.append(for_cpu(graph)) or graphs[-1])
+
+    def step(turn, w):
+        for place in range(8):
+            (x,) = matrix.dense_rows((turn + place)[None])
+            w = w - 0.1 * ((x @ w - 1) * x + 0.1 * w)
+        return w
+
+    assert_compiles_right(lambda w: loop(10, step, w), torch.linspace(-1, 1, WIDTH).double())
+    assert sum(node.op == "loop" for node in graphs[-1].root.walk()) < 8 * 8

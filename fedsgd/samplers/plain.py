@@ -69,7 +69,7 @@ class Shuffled(Sampler):
         batch_size: Rows in each batch. A batch may reach into the next epoch.
     """
 
-    _batches_ahead = 0
+    _looks_ahead = False
 
     def __init__(self, batch_size: int = 1) -> None:
         self.batch_size = checks.count("sampler.batch_size", batch_size)
@@ -78,11 +78,12 @@ class Shuffled(Sampler):
     def prepare(self, sizes: Tensor | None) -> None:
         super().prepare(sizes)
         # Shuffling costs little more for a vector of places than for one. Many agents fill vectors anyway.
-        self._batches_ahead = _ROWS_AHEAD // self.batch_size if sizes is not None and len(sizes) == 1 else 0
+        self._looks_ahead = sizes is not None and len(sizes) == 1 and 2 * self.batch_size <= _ROWS_AHEAD
 
-    def start(self, rows: Tensor, draw: Draw) -> tuple[Tensor, Tensor, Tensor | None]:
-        ahead = torch.zeros(self._batches_ahead, self.batch_size, dtype=torch.int64)
-        return draw.words(), torch.tensor(0), ahead if self._batches_ahead > 1 else None
+    def start(self, rows: Tensor, draw: Draw) -> tuple[Tensor, Tensor, Any]:
+        # The rows from some place on. They do not depend on the batch size, which a callback may change.
+        ahead = torch.tensor(-_ROWS_AHEAD), torch.zeros(_ROWS_AHEAD, dtype=torch.int64)
+        return draw.words(), torch.tensor(0), ahead if self._looks_ahead else None
 
     def advance(self, state: Any, rows: Tensor, draw: Draw) -> tuple[Any, Tensor]:
         key, used, ahead = state
@@ -91,8 +92,8 @@ class Shuffled(Sampler):
             places = used + torch.arange(count)
             return shuffled(places % rows, rows, splitmix(key, places // rows))
 
-        if ahead is None:
-            return (key, used + self.batch_size, None), following(self.batch_size)
-        batch = used // self.batch_size % len(ahead)
-        ahead = when(batch == 0, lambda old: following(old.numel()).view_as(old), ahead)
-        return (key, used + self.batch_size, ahead), ahead[batch]
+        end = used + self.batch_size
+        if ahead is None or self.batch_size > _ROWS_AHEAD:
+            return (key, end, ahead), following(self.batch_size)
+        first, known = when(end > ahead[0] + _ROWS_AHEAD, lambda _: (used, following(_ROWS_AHEAD)), ahead)
+        return (key, end, (first, known)), known[used - first + torch.arange(self.batch_size)]

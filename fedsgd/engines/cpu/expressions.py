@@ -66,11 +66,21 @@ class Frame:
         return self.builder.at_entry(f"load double, {address}", "double").cast(kind)
 
 
+def unstored_parts(plan: Plan, nodes: Sequence[Node], within: str | None = None) -> set[Node]:
+    """What is evaluated on the way from these to stored values, or only through one kind of operation."""
+    pending, found = [*nodes], set[Node]()
+    while pending:
+        if (node := pending.pop()) not in found and not plan.is_stored(node):
+            found.add(node)
+            pending += node.args if within in (None, node.op) else ()
+    return found
+
+
 def _is_in_order(plan: Plan, node: Node) -> bool:
-    """Whether all that it reads lies in memory in the node's own order, or is one number."""
-    if node.op == "view" and not plan.is_stored(node):
+    """Whether it takes elements in the order in which they lie in memory, or one number."""
+    if node.op == "view":
         return not any(node.detail[0]) or (is_reshape(node) and plan.is_stored(node.args[0]))
-    return plan.is_stored(node) or (node.op == "pointwise" and all(_is_in_order(plan, x) for x in node.args))
+    return node.op == "pointwise"
 
 
 def swept_shape(plan: Plan, node: Node, start: int = 0, *, define: bool = False) -> Shape:
@@ -78,7 +88,7 @@ def swept_shape(plan: Plan, node: Node, start: int = 0, *, define: bool = False)
     shape, parts = node.shape[start:], node.args if define else (node,)
     if len(shape) < 2 or shape[-1] == 1 or (define and node.op != "pointwise"):
         return shape
-    is_one_row = all(_is_in_order(plan, part) for part in parts)
+    is_one_row = all(_is_in_order(plan, part) for part in unstored_parts(plan, parts, "pointwise"))
     return (1,) * (len(shape) - 1) + (math.prod(shape),) if is_one_row else shape
 
 

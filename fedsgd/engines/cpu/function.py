@@ -47,7 +47,7 @@ class Function:
         elements = sum(size for size in sizes if size > 1)
         fitting = [most for limit, most in _SIDE_BY_SIDE.items() if elements <= limit]
         most = fitting[0] if fitting and len(work) <= _SMALL_BODY_NODES else 1
-        return min(range(most, 0, -1), key=lambda together: sum(divmod(count, together)))
+        return min(range(min(most, count), 0, -1), key=lambda together: sum(divmod(count, together)))
 
     def _in_groups(self, count: Value | int, together: int, write: Callable[[list[Value]], None]) -> None:
         """Loop over `count` turns, `together` at a time, and then over those left."""

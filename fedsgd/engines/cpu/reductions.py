@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fedsgd.engines.cpu.arithmetic import compute
 from fedsgd.engines.cpu.builder import TYPES, Value
-from fedsgd.engines.cpu.expressions import Frame, Lanes, swept_shape
+from fedsgd.engines.cpu.expressions import Frame, Lanes, swept_shape, unstored_parts
 from fedsgd.engines.cpu.sweeps import GROUP, positions, tiles, vector_groups, vector_kinds
 from fedsgd.engines.ir import COMBINERS, Node, dense_strides, neutral_element
 from fedsgd.engines.places import Position, combine
@@ -17,9 +17,7 @@ _LONG_SUM = 32  # Vectors.
 
 def _operations(plan: Plan, node: Node) -> int:
     """How many it takes to get one element from stored values."""
-    if plan.is_stored(node):
-        return 0
-    return (node.op == "pointwise") + sum(_operations(plan, argument) for argument in node.args)
+    return sum(part.op == "pointwise" for part in unstored_parts(plan, [node]))
 
 
 class Reduction:

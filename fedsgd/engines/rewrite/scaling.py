@@ -48,7 +48,11 @@ class _Linear(NamedTuple):
             if self.scaled.vector is not other.scaled.vector:
                 return None
             scaled = self.scaled._replace(scale=self.scaled.scale + other.scaled.scale)
-        return _Linear(scaled, self.products + other.products)
+        # Each product is listed once, or a chain of steps would double the list at every step.
+        factors = dict(self.products)
+        for product, factor in other.products:
+            factors[product] = factors[product] + factor if product in factors else factor
+        return _Linear(scaled, tuple(factors.items()))
 
 
 def _squared_norm(vector: Node) -> Node:
