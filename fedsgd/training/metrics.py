@@ -65,7 +65,9 @@ class MSD(CurveMetric):
         self.target = torch.as_tensor(target, dtype=torch.float64)
 
     def measure(self, weights: Tensor) -> Tensor:
-        return (weights - self.target).square().sum(-1)
+        # It stores no differences. Through a matrix product, it would lose small distances to rounding.
+        target = self.target.expand(1, weights.shape[-1])
+        return torch.cdist(weights.double(), target, compute_mode="donot_use_mm_for_euclid_dist")[..., 0] ** 2
 
 
 class Disagreement(CurveMetric):

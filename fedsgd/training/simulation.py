@@ -30,6 +30,7 @@ from fedsgd.training.standard_metrics import choose_metrics, standard_names
 
 _BLOCK_SECONDS = 0.5
 _GROUP_SECONDS, _FEWEST_GROUPS = 0.05, 10
+_GROUP_BYTES = 2**22  # Metrics on more weights than this would miss the caches, and wait for fresh pages.
 _EAGER_BLOCK_UPDATES = 300
 _SNAPSHOT_BYTES = 2**26
 _DIVERGED = 1e10  # Times the size that sound weights could have.
@@ -91,7 +92,7 @@ class Simulation:
         self.step, self.block_steps = 0, 0
         #: Whether a block has begun and not ended, so that the state is of no one step.
         self.is_torn = False
-        self.curves.group = self._points_in_a_group()
+        self.curves.group = self._points_in_a_group(snapshot_bytes)
         self.start = problem.model.weights()
         #: Of this process's runs, as (runs, models, size).
         self.weights = self.start.expand(self.share.runs, self._models, -1)
@@ -103,15 +104,14 @@ class Simulation:
         work = self.problem.row_work * self.recipe.sampler.nominal_batch_size(1)
         return self.updates * (10 + 0.2 * work) * 1e-9
 
-    def _points_in_a_group(self) -> int:
+    def _points_in_a_group(self, snapshot_bytes: int) -> int:
         """The rounding of a metric depends on the points that are measured with it, so the clock must not."""
         schedule = self.program.schedule
         if self.engine.name != "fused" or (schedule and not schedule.compiled):
             return 1
         affordable = _GROUP_SECONDS * len(self.curves.steps) / max(self._expected_seconds(), 1e-9)
-        return max(
-            1, min(int(affordable), self.program.most_stops - 1, len(self.curves.steps) // _FEWEST_GROUPS)
-        )
+        fitting = min(_GROUP_BYTES // snapshot_bytes, self.program.most_stops - 1)
+        return max(1, min(int(affordable), fitting, len(self.curves.steps) // _FEWEST_GROUPS))
 
     def _budget_metrics(self) -> None:
         sizes = self.recipe.runs, self._models, self.problem.measuring_work
