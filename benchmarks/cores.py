@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.report import Cases, Options, Row, Unavailable, versus
-from benchmarks.timing import Job, job, speed
+from benchmarks.timing import Job, in_turns, job, speed
 
 JOBS = {
     "stream, 2 runs": lambda: workloads.stream(20, 10_000) | {"runs": 2, "steps": 10**6},
@@ -40,11 +40,13 @@ def _on(processors: Sequence[int], count: int) -> Iterator[None]:
 
 def _compare(name: str, options: Options) -> Row:
     arguments: Job = JOBS[name]()
-    times = []
-    for count in (1, 2):
+
+    def on(count: int, seconds: float) -> float:
         with _on(options.processors, count):
-            times.append(speed(arguments, options.seconds).ns)
-    return versus("one core", times[0], times[1], target=1.8)
+            return speed(arguments, seconds).ns
+
+    one, two = in_turns(options.seconds, partial(on, 1), partial(on, 2))
+    return versus("one core", one, two, target=1.8)
 
 
 def _processes(options: Options) -> pd.DataFrame:

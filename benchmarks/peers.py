@@ -17,7 +17,7 @@ from benchmarks import pfl_fedavg, workloads
 from benchmarks.plain_loop import plain_loop
 from benchmarks.problems import table
 from benchmarks.report import Cases, Options, Row, Unavailable, needed, versus
-from benchmarks.timing import lasting, seconds_of, speed, train
+from benchmarks.timing import in_turns, lasting, seconds_of, speed, train
 from fedsgd.datamodules import Arrays
 from fedsgd.models import MLP, LogisticRegression
 from fedsgd.optim import GradientDescent
@@ -47,9 +47,14 @@ def _scikit_learn(
         "optimizer": GradientDescent(lr=lr),
         "steps": 10**8 // features.shape[1],
     }
-    epochs, took = lasting(seconds, lambda epochs: seconds_of(partial(fit, epochs), repeats=1))
+
+    def fitting(seconds: float) -> float:
+        epochs, took = lasting(seconds, lambda epochs: seconds_of(partial(fit, epochs), repeats=1))
+        return took / epochs / len(labels) * 1e9
+
+    theirs, own = in_turns(seconds, fitting, lambda seconds: speed(arguments, seconds).ns)
     weights = train(arguments, steps=2 * len(labels), metrics=[]).model.weight
-    return versus("scikit-learn", took / epochs / len(labels) * 1e9, speed(arguments, seconds).ns) | {
+    return versus("scikit-learn", theirs, own) | {
         "baseline last": risk(fit(2).coef_[0]),
         "fedsgd last": risk(torch.as_tensor(weights).detach().numpy()),
     }

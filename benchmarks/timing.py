@@ -22,7 +22,7 @@ from fedsgd.engines.cpu import jit
 #: The arguments of `fedsgd.train`.
 Job = dict[str, Any]
 
-REPEATS = 2
+REPEATS, _TURNS = 2, 5
 _PLAIN = "--model LogisticRegression --model.l2 0.01 --optimizer.lr 0.01 --device cpu"
 _CLOUDS = "--data SyntheticClasses --data.features 20 --data.rows 50"
 
@@ -48,6 +48,12 @@ def seconds_of(action: Callable[[], Any], repeats: int = REPEATS) -> float:
         action()
         best = min(best, time.perf_counter() - started)
     return best
+
+
+def in_turns(seconds: float, *timings: Callable[[float], float]) -> list[float]:
+    """The best that each reports, given a share of the seconds. Taking turns, all meet the same noise."""
+    rounds = [[timing(seconds / _TURNS) for timing in timings] for _ in range(_TURNS)]
+    return [min(times) for times in zip(*rounds, strict=True)]
 
 
 def lasting(seconds: float, run: Callable[[int], float], count: int = 1) -> tuple[int, float]:

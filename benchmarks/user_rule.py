@@ -9,7 +9,7 @@ from torch import Tensor
 from benchmarks.plain_loop import plain_loop
 from benchmarks.problems import table
 from benchmarks.report import Cases, Options, Row, versus
-from benchmarks.timing import Speed, speed
+from benchmarks.timing import Speed, in_turns, speed
 from fedsgd.cooperation import SCAFFOLD, Alone, Centralized, Cooperation, DIGing, Federated, TokenWalk
 from fedsgd.datamodules import Arrays
 from fedsgd.models import LogisticRegression
@@ -71,9 +71,10 @@ def _against_loop(cooperation: Cooperation, seconds: float) -> Row:
 
 def _against_twin(rule: Any, cooperation: Cooperation, seconds: float) -> Row:
     name, twin = TWINS[rule]
-    built_in, own = (_speed(optimizer, cooperation, seconds) for optimizer in (twin, rule))
-    # Equal, but for the timer's noise.
-    return versus(name, built_in.ns, own.ns, target=0.9) | own.compiling()
+    built_in, own = in_turns(
+        seconds, lambda x: _speed(twin, cooperation, x).ns, lambda x: _speed(rule, cooperation, x).ns
+    )
+    return versus(name, built_in, own, target=0.9)  # Equal, but for the timer's noise.
 
 
 def user_rule(options: Options) -> Cases:
