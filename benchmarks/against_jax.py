@@ -10,6 +10,7 @@ from benchmarks import workloads as main_workloads
 from benchmarks.report import Cases, Options, Row, Unavailable, versus
 from benchmarks.timing import REPEATS, Job, empty_cache, train
 from fedsgd import Result
+lazy from benchmarks.convnet import compare
 
 BASELINES = baselines.WORKLOADS | stream_baselines.WORKLOADS
 WORKLOADS = main_workloads.WORKLOADS | stream_workloads.WORKLOADS
@@ -147,8 +148,6 @@ def _cases(chosen: list[tuple[str, dict[str, int]]], options: Options) -> Cases:
 
 
 def _convnet(options: Options) -> Row:
-    from benchmarks.convnet import compare
-
     found = compare(options.seconds, options.device)
     return versus("PyTorch loop", found["baseline ns"], found["fedsgd ns"]) | {"note": found["workload"]}
 

@@ -11,6 +11,7 @@ import torch
 from benchmarks import workloads
 from benchmarks.report import Cases, Options, Row, Unavailable, versus
 from benchmarks.timing import Job, in_turns, job, speed
+lazy from benchmarks.processes import compare
 
 JOBS = {
     "stream, 2 runs": lambda: workloads.stream(20, 10_000) | {"runs": 2, "steps": 10**6},
@@ -50,8 +51,6 @@ def _compare(name: str, options: Options) -> Row:
 
 
 def _processes(options: Options) -> pd.DataFrame:
-    from benchmarks.processes import compare
-
     return compare(options.seconds)
 
 

@@ -87,8 +87,11 @@ def _loop(make_model: Any, features: int, optimizer: Any, batch: int, seconds: f
 
 
 def _pfl(options: Options) -> Row:
-    if subprocess.run([options.pfl, "-c", "import pfl"], capture_output=True).returncode:
-        raise Unavailable("it needs the extra benchmark-pfl, or --pfl with an interpreter that has it")
+    if (
+        options.pfl is None
+        or subprocess.run([options.pfl, "-c", "import pfl"], capture_output=True).returncode
+    ):
+        raise Unavailable("it needs --pfl with a Python 3.12 that has pfl and torch")
     sizes, rounds = pfl_fedavg.SIZES, 1 + math.ceil(5 * options.seconds)
     command = [options.pfl, "-m", "benchmarks.pfl_fedavg", str(rounds)]
     output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout

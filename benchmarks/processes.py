@@ -10,6 +10,8 @@ from typing import Any
 
 import pandas as pd
 
+lazy from fedsgd.cli.main import main
+
 _SMALL = "--model LogisticRegression --data.features 20 --cooperation.local_steps 10"
 _IMAGES = "--data.features 784 --data.classes 10 --sampler.batch_size 32 --dtype float32"
 # Each with the rounds that it takes for one of `seconds`.
@@ -27,8 +29,6 @@ _SHARED = (
 
 
 def _train(jobs: list[list[str]]) -> None:
-    from fedsgd.cli.main import main
-
     for flags in jobs:
         main(["train", *flags])
 

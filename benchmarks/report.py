@@ -17,6 +17,8 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+lazy import pandas as pd
+
 Row = dict[str, Any]
 #: By name, what measures each row. One that returns a DataFrame gets a table of its own.
 Cases = dict[str, Callable[[], Any]]
@@ -54,7 +56,7 @@ class Options:
     workloads: Sequence[str] = ()
     sizes: dict[str, int] = field(default_factory=dict)
     data: Path | None = None
-    pfl: str = sys.executable
+    pfl: str | None = None
     graph: Path | None = None
     #: All that the process could use before it was pinned.
     processors: Sequence[int] = ()
@@ -123,8 +125,6 @@ def _verdicts(rows: list[Row]) -> Iterator[str]:
 
 def report(groups: Sequence[str], options: Options, only: str = "", csv: Path | None = None) -> list[Row]:
     """A row that fails, or Ctrl-C, loses none of the others."""
-    import pandas as pd
-
     if not (cases := [case for case in _cases(groups, options) if re.search(only, case[1])]):
         raise Unavailable("there is no such row")
     rows: list[Row] = []

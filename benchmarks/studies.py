@@ -43,7 +43,7 @@ def _theory(flags: str, seconds: float) -> Row:
 
 def _analysis() -> Row:
     features, labels, _ = table(20_000, 100)
-    fit = linear_model.LogisticRegression(C=1 / (0.01 * len(labels)), fit_intercept=False, tol=1e-10).fit
+    fit = linear_model.LogisticRegression(alpha=0.01 * len(labels), fit_intercept=False, tol=1e-10).fit
     own = seconds_of(lambda: fedsgd.analyze(LogisticRegression(0.01, bias=False), Arrays(features, labels)))
     return versus("scikit-learn's optimum", seconds_of(partial(fit, features, labels)), own, "s")
 

@@ -1,5 +1,6 @@
 """How long fedsgd takes."""
 
+import atexit
 import gc
 import io
 import math
@@ -76,6 +77,7 @@ def _warm_up() -> float:
     """
     results = [train(job("--data.features 1 --steps 1"), metrics=[]) for _ in range(3)]
     gc.freeze()  # Otherwise a collection now and then walks through all of torch, in the middle of a timing.
+    atexit.register(gc.unfreeze)  # Triton would list them as leaks.
     return min(result.summary["seconds"]["train"] for result in results)
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 from torch import Tensor
+lazy from sklearn.datasets import load_svmlight_file  # Slow to import, and most runs do not need it.
+lazy from sklearn.preprocessing import normalize
 
 from fedsgd import checks, files
 from fedsgd.data import RowData, Rows
@@ -23,8 +25,6 @@ _FORM = "'label index:value …'"
 
 def _parse(name: str, path: Path) -> tuple[csr_array, np.ndarray]:
     """The rows, with each value in the column of its index as written, and the labels."""
-    from sklearn.datasets import load_svmlight_file  # Slow to import, and most runs do not need it.
-
     text = files.read_text(name, path)
     try:
         rows, labels = load_svmlight_file(io.BytesIO(text.encode()), zero_based=True)
@@ -53,8 +53,6 @@ class _Treatment:
     positive: list[str] | None = None
 
     def features(self, rows: csr_array) -> csr_array:
-        from sklearn.preprocessing import normalize
-
         entries = rows.data, rows.indices - self.first_index, rows.indptr
         rows = csr_array(entries, (rows.shape[0], self.width))
         # By the largest value first, so that no square overflows or vanishes.

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+lazy from sklearn.datasets import load_breast_cancer
 
 from fedsgd import checks
 from fedsgd.data import RowData, Rows
@@ -83,8 +84,6 @@ class BreastCancer(RowData):
     """
 
     def read(self) -> dict[str, Any]:
-        from sklearn.datasets import load_breast_cancer
-
         return dict(zip(("features", "targets"), load_breast_cancer(return_X_y=True), strict=True))
 
     def create(self, agents: int | None, seed: int) -> Rows:

@@ -5,13 +5,11 @@ import os
 from collections.abc import Callable, Collection
 from dataclasses import fields
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from fedsgd.errors import SettingError
-
-T = TypeVar("T")
 
 
 def _finite(name: str, value: Any) -> float:
@@ -55,7 +53,7 @@ def count(name: str, value: float, least: int = 1, most: float = math.inf) -> in
     return int(value)
 
 
-def one_or_each(check: Callable[[str, Any], T], name: str, value: Any) -> T | list[T]:
+def one_or_each[T](check: Callable[[str, Any], T], name: str, value: Any) -> T | list[T]:
     """One value for all agents, or a list."""
     value = value.tolist() if hasattr(value, "tolist") else value
     return (
@@ -105,7 +103,7 @@ def steps(name: str, value: Any) -> np.ndarray:
     return array.astype(np.int64)
 
 
-def filled(kind: type[T], settings: dict[str, Any], prefix: str = "") -> T:
+def filled[T](kind: type[T], settings: dict[str, Any], prefix: str = "") -> T:
     """A dataclass with these settings, all of which it must know."""
     known = [entry.name for entry in fields(kind)]  # type: ignore[arg-type]
     if unknown := [name for name in settings if name not in known]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,6 @@ from fedsgd.errors import SettingError
 from fedsgd.recompute import recomputed
 from fedsgd.sparse import SparseRows, chunks, dense
 
-T = TypeVar("T")
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 _LIMB_SHIFTS = torch.arange(0, 64, 16)  # A whole number as four parts, each exact in float32.
@@ -65,7 +64,7 @@ class _Scope(nn.Module):
         super().__init__()
         self.module = module
 
-    def forward(self, function: Callable[[], T]) -> T:
+    def forward[T](self, function: Callable[[], T]) -> T:
         return function()
 
 
@@ -141,19 +140,19 @@ class FlatModel:
         for name, piece in zip(self.names, split(w, self.shapes), strict=True):
             self.module.get_parameter(name).copy_(piece)
 
-    def copy(self, dtype: torch.dtype) -> "FlatModel":
+    def copy(self, dtype: torch.dtype) -> FlatModel:
         loss = copy.deepcopy(self._loss).to(dtype) if isinstance(self._loss, nn.Module) else self._loss
         twin = FlatModel(copy_of(self.module).to(dtype), loss)
         twin._row_workloads = self._row_workloads
         return twin
 
-    def for_evaluation(self, dtype: torch.dtype) -> "FlatModel":
+    def for_evaluation(self, dtype: torch.dtype) -> FlatModel:
         """A copy in this dtype, with dropout and the like switched off."""
         twin = self.copy(dtype)
         twin.module.eval()
         return twin
 
-    def holding(
+    def holding[T](
         self, parameters: Sequence[Tensor], function: Callable[[], T], buffers: list[Tensor] | None = None
     ) -> T:
         """`function()`, while the module has these parameters. A loss may use them, as well as `forward`.
@@ -175,7 +174,7 @@ class FlatModel:
         buffers[:] = [new.detach() for new in after]
         return result
 
-    def at(self, w: Tensor, function: Callable[[], T]) -> T:
+    def at[T](self, w: Tensor, function: Callable[[], T]) -> T:
         if len(w) == self.size:
             return self.holding(split(w, self.shapes), function)
         return self.holding(split(w[: self.size], self.shapes), function, self._unpacked(w[self.size :]))
@@ -252,16 +251,16 @@ class Risk:
         if isinstance(self.features, SparseRows):
             model.product_columns(self.features)  # Now, since a model cannot be tried out under vmap.
 
-    def on_rows(self, rows: Tensor) -> "Risk":
+    def on_rows(self, rows: Tensor) -> Risk:
         """The same risk on some of the rows, which then count equally."""
         return Risk(self.model, self.features[rows], self.targets[rows])
 
-    def within(self, rows: Tensor | slice) -> "Risk":
+    def within(self, rows: Tensor | slice) -> Risk:
         """The same risk on some of the rows, which keep their weights relative to each other."""
         shares = self.row_shares()[rows]
         return Risk(self.model, self.features[rows], self.targets[rows], shares / shares.sum())
 
-    def in_float64(self) -> "Risk":
+    def in_float64(self) -> Risk:
         return Risk(self.model.for_evaluation(torch.float64), self.features, self.targets, self.weights)
 
     def row_shares(self) -> Tensor:
@@ -298,7 +297,7 @@ class Risk:
             rows = min(rows, -(-_DENSE_BYTES // (self.features.shape[1] * self.features.itemsize)))
         return max(1, rows)
 
-    def _by_chunks(self, function: Callable[[slice, Tensor], T], w: Tensor, parts: list[slice]) -> list[T]:
+    def _by_chunks[T](self, function: Callable[[slice, Tensor], T], w: Tensor, parts: list[slice]) -> list[T]:
         """For sparse rows, a derivative must not keep what all the chunks made of them."""
         if isinstance(self.features, SparseRows) and len(parts) > 1:
             return [recomputed(partial(function, rows), w) for rows in parts]

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedsgd.engines import trees
 
-T = TypeVar("T")
 Function = Callable[..., tuple[Tensor, ...]]
 
 
@@ -44,7 +43,7 @@ class _Recomputed(torch.autograd.Function):
         return None, *_Recomputed.apply(partial(_pullback, ctx.function, len(inputs)), *inputs, *slopes)
 
 
-def recomputed(function: Callable[[Tensor], T], w: Tensor) -> T:
+def recomputed[T](function: Callable[[Tensor], T], w: Tensor) -> T:
     """`function(w)`, with derivatives of any order. It must give the same tensors at each call."""
     if not (torch.is_grad_enabled() and w.requires_grad):
         return function(w)

@@ -60,7 +60,7 @@ class SparseRows(Tensor, Unwatched):
     matrix: sparse.csr_array
     uses: Counter[str]
 
-    def __new__(cls, matrix: Any, dtype: torch.dtype = torch.float64, uses: Any = None) -> "SparseRows":
+    def __new__(cls, matrix: Any, dtype: torch.dtype = torch.float64, uses: Any = None) -> SparseRows:
         return Tensor._make_wrapper_subclass(cls, matrix.shape, dtype=dtype)
 
     def __init__(self, matrix: Any, dtype: torch.dtype = torch.float64, uses: Any = None) -> None:
@@ -77,10 +77,10 @@ class SparseRows(Tensor, Unwatched):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return SparseRows, (self.matrix, self.dtype)
 
-    def __deepcopy__(self, memo: Any) -> "SparseRows":
+    def __deepcopy__(self, memo: Any) -> SparseRows:
         return SparseRows(self.matrix, self.dtype)
 
-    def _holding(self, values: Tensor) -> "SparseRows":
+    def _holding(self, values: Tensor) -> SparseRows:
         """The same places with other values."""
         entries = values.double().numpy()[: self.matrix.nnz], self.matrix.indices, self.matrix.indptr
         return SparseRows(sparse.csr_array(entries, self.matrix.shape), values.dtype, self.uses)

@@ -29,7 +29,7 @@ def main() -> None:
     add("--device", choices=("cpu", "cuda"), default="cpu", help="where both sides of the workloads run")
     add("--cores", type=int, help="how many cores both sides may use: 1, or all with a GPU")
     add("--data", type=Path, metavar="FOLDER", help="a folder that holds libsvm/news20.bz2")
-    add("--pfl", default=sys.executable, metavar="PYTHON", help="an interpreter that has pfl and torch")
+    add("--pfl", metavar="PYTHON", help="a Python 3.12 that has pfl and torch")
     add("--graph", type=Path, metavar="FILE", help="run the group graph on this file")
     add("--scaling", action="store_true", help="run the group scaling")
     given = parser.parse_intermixed_args()

@@ -45,3 +45,7 @@ def little_to_collect():
     """Otherwise each collection of garbage walks through all that the libraries have made."""
     gc.collect()
     gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton would list its frozen objects as leaks.

@@ -50,7 +50,7 @@ def test_the_demonstration_writes_a_whole_run():
     (folder,) = Path("runs").iterdir()
     assert f"tensorboard --logdir {folder}" in done.stdout
     assert "\r" not in done.stderr and "%" not in done.stderr
-    assert "Warning" not in done.stderr
+    assert "Warning" not in done.stderr and "leak" not in done.stderr
 
     summary, table = json.loads((folder / "summary.json").read_text()), curves(folder)
     assert (summary["format"], summary["engine"], summary["updates"]) == (1, "fused", 10_000 * 20 * 5 * 5)

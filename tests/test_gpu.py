@@ -10,6 +10,7 @@ import helpers
 import numpy as np
 import pytest
 import test_engine_table as table
+import test_operations as operations
 import test_primitives as primitives
 import torch
 import user_rules as rules
@@ -327,6 +328,9 @@ class TestLanes:
         expected, actual = (run_on(e, lambda: each(2, sample), runs=3, seed=5) for e in ("eager", "fused"))
         torch.testing.assert_close(actual[:3], expected[:3], rtol=0, atol=0)
         torch.testing.assert_close(actual[3], expected[3], rtol=0, atol=1e-14)
+
+    def test_an_assertion_counts_only_where_it_is_reached(self, layout):
+        operations.test_an_assertion_counts_only_where_it_is_reached("fused")
 
     def test_the_first_failure_is_reported_and_idle_lanes_have_none(self, layout):
         def program(x, limit):

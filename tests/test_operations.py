@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from test_ordering import everything as ordered
 from torch.nn import functional as F
 
-from fedsgd.engines import recorder
+from fedsgd.engines import each, recorder, when
 from fedsgd.engines.operations import FUNCTIONS, RULES
 from fedsgd.engines.refusal import Untraceable
 from fedsgd.errors import FedSGDError
@@ -304,6 +304,28 @@ def test_the_series_are_accurate_everywhere(name):
 def test_an_index_out_of_range_stops_the_kernel():
     with pytest.raises(FedSGDError, match="out of range for a dimension of size 3"):
         run_on("fused", lambda x, i: x[i], torch.ones(3), torch.tensor(3))
+
+
+@pytest.mark.parametrize("engine", ["fused", "batched"])
+def test_an_assertion_holds_though_only_the_gradient_is_used(engine):
+    slope = gradient(lambda x, y: F.binary_cross_entropy(x.sigmoid(), y))
+    with pytest.raises((FedSGDError, RuntimeError), match="target should be between 0 and 1"):
+        run_on(engine, slope, torch.zeros(3), torch.tensor([1.0, -1, 1]))
+
+
+@pytest.mark.parametrize("engine", ["fused", "batched"])
+def test_an_assertion_counts_only_where_it_is_reached(engine):
+    def program(x, count):
+        def check(k):
+            return when(k < count, lambda _: torch._assert_async(x[k] > 0, "x is positive"), None)
+
+        each(len(x), check)
+        return x.sum()
+
+    x = torch.tensor([1.0, 2, 3, 4, -5])
+    assert run_on(engine, program, x, torch.tensor(4), runs=3).tolist() == [5] * 3
+    with pytest.raises(FedSGDError, match="a check failed: x is positive"):
+        run_on(engine, program, x, torch.tensor(5), runs=3)
 
 
 @pytest.mark.parametrize(

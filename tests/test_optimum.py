@@ -32,7 +32,7 @@ def solved(model, targets=Y, features=H, **settings):
 def test_classifiers_match_scikit_learn(model, targets, matrix_work, monkeypatch):
     monkeypatch.setattr(optimum, "_MATRIX_WORK", matrix_work)
     fit = linear_model.LogisticRegression(
-        C=1 / (0.01 * 120), fit_intercept=False, solver="newton-cg", tol=1e-13
+        alpha=0.01 * 120, fit_intercept=False, solver="newton-cg", tol=1e-13
     ).fit(H, targets)
     np.testing.assert_allclose(
         solved(model(l2=0.01, bias=False), targets).optimum, fit.coef_.ravel(), atol=1e-9

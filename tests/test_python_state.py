@@ -1,5 +1,7 @@
 """Code with Python-side state is either fused and right, or run eagerly with the reason given."""
 
+import time
+
 import pytest
 import torch
 import user_rules as rules
@@ -64,6 +66,52 @@ def both(make=dict, **settings):
 def test_state_is_lifted_into_the_kernel(rule, cooperation):
     engine, notes = both(optimizer=rule, cooperation=cooperation, steps=60)
     assert engine == "fused", notes
+
+
+@pytest.mark.parametrize(
+    ("heading", "factor", "expected"),
+    [
+        ("lazy from colorsys import ONE_THIRD", "ONE_THIRD", "fused"),
+        ("lazy from math import sqrt", "1 / sqrt(group['step'])", "fused"),
+        ("lazy from time import time", "(time() > 0)", "eager"),
+        ("lazy import random", "random.random()", "eager"),
+        ("KNOWN = frozendict(factor=0.5, missing=sentinel('missing'))", "KNOWN['factor']", "fused"),
+        ("KNOWN = frozendict(calls=[])", "(KNOWN['calls'].append(1) or 1 / len(KNOWN['calls']))", "eager"),
+    ],
+)
+def test_lazy_imports_and_frozen_dicts_are_seen_into(heading, factor, expected):
+    source = f"""{heading}
+from datetime import date
+
+class Rule(Optimizer):
+    begun: date
+
+    def update(self, param, grad, state, group):
+        param -= 0.02 * {factor} * grad
+"""
+
+    def fresh():
+        exec(source, names := {"__name__": "own_rule", "Optimizer": fedsgd.optim.Optimizer})
+        return {"optimizer": names["Rule"](lr=1)}
+
+    engine, notes = both(fresh, steps=10)
+    assert engine == expected, notes
+
+
+def test_a_helper_that_reads_the_clock_is_noticed_though_setting_up_uses_it_too():
+    def now():
+        return time.time()
+
+    class Timed(rules.Rule):
+        def update(self, param, grad, state, group):
+            param -= 0.02 * (now() > self.begun) * grad
+
+        def __init__(self, params):
+            super().__init__(params)
+            self.begun = now() * 0
+
+    engine, notes = both(optimizer=Timed, steps=10)
+    assert engine == "eager" and "time.time" in notes
 
 
 @pytest.mark.parametrize("rule", [rules.LateBranch, rules.LateSwitch])

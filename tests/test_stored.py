@@ -125,7 +125,7 @@ def test_predict_agrees_with_scikit_learn(patients, capsys):
     found = pd.read_csv(io.StringIO(capsys.readouterr().out))
     ages = (patients["age"] - patients["age"][:60].mean()) / patients["age"][:60].std(ddof=0)
     features = np.column_stack([ages, pd.get_dummies(patients["ward"])])
-    reference = Reference(C=1 / 6, fit_intercept=False, tol=1e-12).fit(
+    reference = Reference(alpha=6, fit_intercept=False, tol=1e-12).fit(
         features[:60], patients["outcome"][:60]
     )
     np.testing.assert_allclose(found.iloc[:, 1:], reference.predict_proba(features[60:]), atol=1e-7)

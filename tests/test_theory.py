@@ -70,7 +70,7 @@ def test_the_penalties_give_the_map_estimates():
 
     model = LogisticRegression(l2=theory.logistic_penalty(2.0, rows=12), bias=False)
     found = train(model, Arrays(features, targets > 0), metrics=["msd"], steps=1).optimum
-    fitted = SkLogistic(C=2.0, fit_intercept=False, tol=1e-12).fit(features, targets > 0)
+    fitted = SkLogistic(alpha=0.5, fit_intercept=False, tol=1e-12).fit(features, targets > 0)
     np.testing.assert_allclose(found, fitted.coef_[0], atol=1e-6)
 
 

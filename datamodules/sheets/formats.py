@@ -90,7 +90,7 @@ def _of_lines(
     if tail:
         if len(filled) < SAMPLED_ROWS or len(tail) != len(columns):
             raise SettingError(f"{where} has first lines that do not show its shape")
-        columns = [*map(_joined, columns, tail)]
+        columns = [*map(_joined, columns, tail, strict=True)]
         body_numbers = np.append(body_numbers, numbers[-1] + 1 + np.arange(len(tail[0])))
     sheet = Sheet(
         setting,

@@ -31,29 +31,29 @@ class Mixing:
     is_uniform: bool = True
 
     @classmethod
-    def of(cls, time_at: Callable[[float], float]) -> "Mixing":
+    def of(cls, time_at: Callable[[float], float]) -> Mixing:
         """From any upper bound on τ(ε)."""
         return cls(np.maximum(1, np.ceil([time_at(float(distance)) for distance in _DISTANCES])), _DISTANCES)
 
     @classmethod
-    def exactly_after(cls, steps: int) -> "Mixing":
+    def exactly_after(cls, steps: int) -> Mixing:
         """Independent samples have 1."""
         return cls(np.array([checks.count("steps", steps)]), np.zeros(1))
 
     @classmethod
-    def geometric(cls, scale: float) -> "Mixing":
+    def geometric(cls, scale: float) -> Mixing:
         """τ(ε) ≤ scale·ln(1/ε)."""
         return cls.of(lambda distance: checks.positive("scale", scale) * -math.log(distance))
 
     @classmethod
-    def algebraic(cls, scale: float, power: float) -> "Mixing":
+    def algebraic(cls, scale: float, power: float) -> Mixing:
         """τ(ε) ≤ scale·ε^(−power)."""
         return cls.of(
             lambda distance: checks.positive("scale", scale) * distance ** -checks.positive("power", power)
         )
 
     @classmethod
-    def slowest(cls, streams: "list[Mixing]") -> "Mixing":
+    def slowest(cls, streams: list[Mixing]) -> Mixing:
         """What holds for each of these."""
         if len(streams) == 1:
             return streams[0]
@@ -64,7 +64,7 @@ class Mixing:
     def time(self, distance: float = 0.25) -> float:
         return float(min(self.times[self.distances <= distance], default=math.inf))
 
-    def in_batches(self, size: int) -> "Mixing":
+    def in_batches(self, size: int) -> Mixing:
         """Counted in batches of consecutive samples."""
         return Mixing(np.ceil((self.times - 1) / size) + 1, self.distances, self.is_uniform)
 

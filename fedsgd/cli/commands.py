@@ -5,7 +5,7 @@ import pickle
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fedsgd.checks import choice
 from fedsgd.cli.build import NOTHING, build, find_class, plot_arguments
@@ -13,9 +13,11 @@ from fedsgd.cli.libraries import import_libraries
 from fedsgd.cli.settings import Settings
 from fedsgd.errors import FedSGDError, SettingError
 from fedsgd.parts import HOMES
-
-if TYPE_CHECKING:
-    from fedsgd.training.study import Cell, Study
+lazy from fedsgd.ranks import is_follower, launched
+lazy from fedsgd.training import analysis, run
+lazy from fedsgd.training.grid import expand
+lazy from fedsgd.training.study import Cell, Study
+lazy from fedsgd.training.study_run import run_study
 
 
 def _unused_folder() -> Path:
@@ -28,10 +30,8 @@ def _heading(config: Settings) -> str:
     return " · ".join(config[kind] for kind in HOMES if kind in config)
 
 
-def _cells(shared: Settings, sweep: Settings) -> "tuple[list[Cell], Settings]":
+def _cells(shared: Settings, sweep: Settings) -> tuple[list[Cell], Settings]:
     """The cells, and the study's own config.yaml."""
-    from fedsgd.training.grid import expand
-    from fedsgd.training.study import Cell
 
     def class_of(kind: str, name: Any) -> type | None:
         return None if name in NOTHING else find_class(kind, name)
@@ -66,10 +66,8 @@ def _cells(shared: Settings, sweep: Settings) -> "tuple[list[Cell], Settings]":
     return cells, as_parsed("", shared) | {"sweep": swept}
 
 
-def study(given: Settings, out: str | Path, **keeping: Any) -> "Study":
+def study(given: Settings, out: str | Path, **keeping: Any) -> Study:
     """Run the sweep that the settings hold."""
-    from fedsgd.training.study_run import run_study
-
     shared = {key: value for key, value in given.items() if key not in ("sweep", "out")}
     plot = plot_arguments(shared)
     cells, config = _cells(shared, given["sweep"])
@@ -89,7 +87,7 @@ def _keeping(given: Settings) -> Settings:
 def _number(key: str, value: Any) -> float:
     try:
         return float(value)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise SettingError(f"--{key} must be a number, got {value!r}") from None
 
 
@@ -101,11 +99,9 @@ def _train(given: Settings, keeping: Settings, is_first: bool) -> None:
         del given["sweep"]
         plot = plot_arguments(given)
         settings, config = build(given)
-        from fedsgd.training.run import train
-
         if is_first:
             print(_heading(config), flush=True)
-        train(**settings, out=out, plot=plot, config=config, **keeping)
+        run.train(**settings, out=out, plot=plot, config=config, **keeping)
     if is_first:
         print(f"Wrote {out}. To see the curves: tensorboard --logdir {out}")
     if refused and is_first:
@@ -116,8 +112,6 @@ def train(given: Settings) -> None:
     whole, keeping = pickle.dumps(given), _keeping(given)
     if keeping["resume"] and not given.get("out"):
         raise SettingError("--resume needs the run's folder: --resume FOLDER, or --out FOLDER --resume")
-    from fedsgd.ranks import launched
-
     command = [sys.executable, "-P", "-c", f"from {__name__} import follow; follow()"]
     with (
         launched(keeping.get("devices"), keeping.get("num_nodes"), command, whole) as ranks,
@@ -129,8 +123,6 @@ def train(given: Settings) -> None:
 def follow() -> None:
     """A process that `train` has started. Its settings come from that one, which also reports all errors."""
     import_libraries()
-    from fedsgd.ranks import is_follower
-
     try:
         train(pickle.load(sys.stdin.buffer))
     except (Exception, KeyboardInterrupt) as error:
@@ -150,8 +142,6 @@ def analyze(given: Settings) -> None:
     else:
         settings, config = build(given)
         jobs = [(_heading(config), settings)]
-    from fedsgd.training.analysis import analyze
-
     for place, (heading, settings) in enumerate(jobs):
         print("\n" * bool(place) + heading, flush=True)
-        print(analyze(**settings, **goal))
+        print(analysis.analyze(**settings, **goal))

@@ -5,6 +5,8 @@ import textwrap
 
 from fedsgd.cli import catalogue
 from fedsgd.parts import HOMES
+lazy from fedsgd.cli.build import find_class, parser_for
+lazy from fedsgd.plot_settings import PlotSettings
 
 WIDTH = 100
 OVERVIEW = """\
@@ -53,9 +55,6 @@ def _names(kind: str) -> str:
 
 
 def _arguments(kind: str, name: str) -> str:
-    from fedsgd.cli.build import find_class, parser_for
-    from fedsgd.plot_settings import PlotSettings
-
     if kind == "plot":
         parser = parser_for(PlotSettings, kind)
         parser.usage = "fedsgd train [flags], or fedsgd plot RUN [RUN ...] [flags]"

@@ -6,26 +6,20 @@ import traceback
 
 from fedsgd.cli.libraries import import_libraries
 from fedsgd.errors import FedSGDError, SettingError
+lazy from fedsgd.cli import build, commands, help, on_runs, settings, spelling
+lazy from fedsgd.engines.refusal import users_line
 
 _ON_RUNS = ("predict", "plot")
 
 
 def _run(command: str, arguments: list[str]) -> None:
     if asked := {"--help", "-h"} & set(arguments):
-        from fedsgd.cli import help
-
         others = [argument for argument in arguments if argument not in asked]
         print(help.text([] if command in _ON_RUNS else others), end="")
         return
     if command in _ON_RUNS:
-        from fedsgd.cli import on_runs
-
         return getattr(on_runs, command)(arguments)
-    from fedsgd.cli import settings, spelling
-
     spelling.check(command, given := settings.gather(arguments))
-    from fedsgd.cli import build, commands
-
     build.check_run_settings(given)
     import_libraries()
     getattr(commands, command)(given)
@@ -33,8 +27,6 @@ def _run(command: str, arguments: list[str]) -> None:
 
 def _explained(error: Exception) -> str:
     """An error that nobody foresaw is most often in the user's own code, so name their line."""
-    from fedsgd.engines.refusal import users_line
-
     cause = "".join(traceback.format_exception_only(error)).strip()
     return f"{cause}{users_line(error)}\nSet FEDSGD_TRACEBACK=1 to see the whole traceback."
 

@@ -11,6 +11,10 @@ from fedsgd.cli.build import find_class, plot_arguments
 from fedsgd.cli.libraries import import_libraries
 from fedsgd.cli.settings import Settings, flags_of
 from fedsgd.errors import SettingError
+lazy from fedsgd.training.result import Result
+lazy from fedsgd.training.storage import csv_text, write_table
+lazy from fedsgd.training.stored import load
+lazy from fedsgd.training.study import Cell, Study
 
 
 def _parsed(arguments: list[str], known: tuple[str, ...]) -> tuple[list[str], Settings]:
@@ -34,10 +38,6 @@ def predict(arguments: list[str]) -> None:
         raise SettingError("Give a run's folder and a file of new rows: fedsgd predict RUN FILE")
     out = _new_file(flags.pop("out")) if "out" in flags else None
     import_libraries()
-    from fedsgd.training.result import Result
-    from fedsgd.training.storage import csv_text, write_table
-    from fedsgd.training.stored import load
-
     result = load(paths[0], find_class("model", flags.pop("model")) if "model" in flags else None)
     if not isinstance(result, Result):
         raise SettingError(f"{paths[0]} is a study; name the folder of one of its cells")
@@ -58,9 +58,6 @@ def plot(arguments: list[str]) -> None:
     name = flags.get("out", "comparison")
     out = _new_file(name if Path(name).suffix else f"{name.rstrip('.')}.{settings.get('format', 'png')}")
     import_libraries()
-    from fedsgd.training.stored import load
-    from fedsgd.training.study import Cell, Study
-
     whole = [Path(path).expanduser().resolve() for path in paths]
     common = Path(os.path.commonpath([path.parent for path in whole]))
     loaded = {str(path.relative_to(common)): load(path) for path in whole}

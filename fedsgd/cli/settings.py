@@ -11,6 +11,7 @@ import yaml
 from fedsgd import files
 from fedsgd.errors import SettingError
 from fedsgd.parts import HOMES, UNRECORDED
+lazy from fedsgd.cli.build import takes
 
 Settings = dict[str, Any]
 
@@ -147,8 +148,6 @@ def _overlay(below: Settings, above: Settings) -> Settings:
     kept = {key: value for key, value in below.items() if not key.startswith(replaced)}
     # A sweep gave its arguments to each class that takes them, so the one now chosen keeps its own.
     for kind in swept.keys() & above.keys() & HOMES.keys():
-        from fedsgd.cli.build import takes
-
         kept = {
             key: value
             for key, value in kept.items()

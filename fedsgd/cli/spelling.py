@@ -19,7 +19,9 @@ def _suggestion(word: str, options: Collection[str], prefix: str = "") -> str:
     close = difflib.get_close_matches(word, options, n=1)
     # In a word as short as l2, one wrong character is too many for difflib.
     close = close or [
-        one for one in options if len(one) == len(word) > 1 and sum(map(str.__ne__, one, word)) == 1
+        one
+        for one in options
+        if len(one) == len(word) > 1 and sum(map(str.__ne__, one, word, strict=True)) == 1
     ]
     return (
         f" Did you mean {prefix}{close[0]}?"

@@ -85,8 +85,8 @@ class NetworkMethod(OnGraph):
         bounds = torch.tensor(heard.indptr, dtype=torch.int64)
         #: Row r has the links from `starts[r]`, `lengths[r]` in all. Each has a sender and a share.
         self.starts, self.lengths = bounds[:-1], bounds.diff()
-        self.senders = torch.tensor(np.append(heard.indices, 0), dtype=torch.int64)  # Never empty.
-        self.shares = torch.tensor(np.append(heard.data, 0), dtype=weights.dtype)
+        self.senders = torch.tensor(np.pad(heard.indices, (0, 1)), dtype=torch.int64)  # Never empty.
+        self.shares = torch.tensor(np.pad(heard.data, (0, 1)), dtype=weights.dtype)
         self.row_sums = torch.tensor(np.concatenate([one.sum(axis=1) for one in matrices])).to(weights)
 
     def attach(self, link: Link) -> None:

@@ -52,7 +52,7 @@ class Dependent:
     def examples(self) -> Rows:
         return self.law.examples()
 
-    def converted(self, convert: Conversion) -> "Dependent":
+    def converted(self, convert: Conversion) -> Dependent:
         plain = self.advance
 
         def advance(state: Any, agent: Tensor, w: Tensor, draw: Draw) -> tuple[Any, Batch]:

@@ -62,7 +62,7 @@ class Rows:
             return self.features.dense_rows(places), self.targets.index_select(0, places)
         return self.features.index_select(0, places), self.targets.index_select(0, places)
 
-    def examples(self) -> "Rows":
+    def examples(self) -> Rows:
         return self
 
     def labels(self) -> Tensor:
@@ -74,7 +74,7 @@ class Rows:
         deviation = torch.where(deviation > 0, deviation, torch.inf)
         return lambda features: (features - mean) / deviation
 
-    def converted(self, convert: Conversion) -> "Rows":
+    def converted(self, convert: Conversion) -> Rows:
         features, targets = convert(self.features, self.targets)
         return replace(self, features=features, targets=targets, test=self.test and convert(*self.test))
 
@@ -101,7 +101,7 @@ class Endless:
     def labels(self) -> Tensor | None:
         return None if self.classes is None else torch.arange(self.classes)
 
-    def converted(self, convert: Conversion) -> "Endless":
+    def converted(self, convert: Conversion) -> Endless:
         return replace(self, transform=lambda agent, z: convert(*self.transform(agent, z)))
 
     def materialised(self, normals: Tensor) -> Rows:

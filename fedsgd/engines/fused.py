@@ -12,6 +12,7 @@ from fedsgd.engines.gpu.memory import MirroredMemory
 from fedsgd.engines.ir import Graph
 from fedsgd.engines.rewrite import for_cpu
 from fedsgd.engines.traced import TracedEngine
+lazy from fedsgd.engines.gpu import jit as gpu  # Triton is slow to import, and may be missing.
 
 
 class FusedEngine(TracedEngine):
@@ -45,8 +46,6 @@ class FusedEngine(TracedEngine):
 
     def _compile(self, graph: Graph) -> None:
         if isinstance(self.memory, MirroredMemory):
-            from fedsgd.engines.gpu import jit as gpu  # Triton is slow to import, and may be missing.
-
             self.kernel = gpu.Kernel(graph, self.memory)
         else:
             self.kernel = cpu.Kernel(for_cpu(graph), self.memory, self.threads)

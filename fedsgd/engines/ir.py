@@ -23,8 +23,6 @@
 | result | loop or each | place | one of its outputs |
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -128,6 +126,11 @@ def dense_strides(shape: Sequence[int]) -> Shape:
 @lru_cache(maxsize=4096)  # Tracing asks for the same few all the time.
 def _dense_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) * (size != 1) for axis, size in enumerate(shape))
+
+
+def is_assertion(node: Node) -> bool:
+    """Whether it requires a condition of itself. That is evaluated though nothing uses its value."""
+    return node.op == "pointwise" and node.detail[0] == "require" and node.args[0] is node.args[1]
 
 
 def is_reshape(node: Node) -> bool:

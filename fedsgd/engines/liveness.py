@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from fedsgd.engines.ir import Graph, Node, Region
+from fedsgd.engines.ir import Graph, Node, Region, is_assertion
 from fedsgd.engines.primitives import Column
 
 
@@ -13,7 +13,7 @@ def prune(graph: Graph) -> None:
         if node.op == "write":
             writes[node.detail].append(node)
     pending = [node for column, nodes in writes.items() if not column.optional for node in nodes]
-    pending += [node for node in graph.root.walk() if node.op == "check"]
+    pending += [node for node in graph.root.walk() if node.op == "check" or is_assertion(node)]
     live: set[Node] = set()
     while pending:
         node = pending.pop()

@@ -24,7 +24,7 @@ from fedsgd.engines.scalars import Number
 Members = dict[Any, Any]
 
 _VALUES = (PlainNumber, str, bytes, range, frozenset, enum.Enum, PurePath, np.generic, np.dtype, re.Pattern)
-_VALUES += (type(None), type(...), slice, torch.dtype, torch.device, torch.Size)  # type: ignore[assignment]
+_VALUES += (type(None), type(...), sentinel, slice, torch.dtype, torch.device, torch.Size)  # type: ignore[assignment]
 _FIXED = (type, types.ModuleType, logging.Logger, np.ufunc, types.MethodDescriptorType, types.GenericAlias)
 _FIXED += (types.GetSetDescriptorType, types.MemberDescriptorType, types.WrapperDescriptorType)  # type: ignore[assignment]
 _WRAPPED = {
@@ -79,7 +79,7 @@ def members(item: Any) -> Members:
 def _contents(item: Any) -> Members:
     if is_value(item) or isinstance(item, _FIXED) or type(item) is object:
         return {}
-    if isinstance(item, dict):
+    if isinstance(item, dict | frozendict):
         return dict(item)
     if isinstance(item, list | tuple | deque):
         return dict(enumerate(item))

@@ -8,7 +8,7 @@ until something needs them stored. The nodes that do work at their place in the 
 from collections import defaultdict
 from typing import Any
 
-from fedsgd.engines.ir import Graph, Node, Region, coordinates, is_reshape, unshaped
+from fedsgd.engines.ir import Graph, Node, Region, coordinates, is_assertion, is_reshape, unshaped
 
 _ALWAYS_STATEMENTS = frozenset({"reduce", "scatter", "read", "write", "loop", "each", "emit"})
 _ADDRESSED = frozenset({"memory", "carry", "result", "index", "run"})
@@ -64,7 +64,7 @@ class Plan:
     def _worth_storing(node: Node, uses: set[Any], needs_address: bool, depth: int) -> bool:
         if node.op in _ADDRESSED or node.op == "undefined":
             return False
-        if needs_address:
+        if needs_address or is_assertion(node):
             return True
         if node.op not in ("pointwise", "gather"):
             return False

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +19,6 @@ from fedsgd.engines import trees
 from fedsgd.engines.ambient import Ambient
 from fedsgd.errors import FedSGDError, SettingError
 
-T = TypeVar("T")
 Index = int | Tensor
 
 #: Starts the names of columns that change only the rounding, and whose contents are checked before use.
@@ -82,7 +81,7 @@ class Machine:
         self.depth = 0
         self.ambient: Ambient | None = None
 
-    def loop(self, count: Index, body: Callable[[Tensor, T], T], carry: T) -> T:
+    def loop[T](self, count: Index, body: Callable[[Tensor, T], T], carry: T) -> T:
         # Values pass in and out as copies, so that changing one in place never reaches another.
         for index in range(int(count)):
             carry = body(torch.tensor(index), trees.copied(carry))
@@ -115,7 +114,7 @@ class Machine:
     def note_non_zeros(self, matrix: Tensor, starts: Tensor, ends: Tensor, *entries: Tensor) -> None:
         """A hint that the matrix is made of these rows of a CSR matrix's columns and numbers."""
 
-    def branching(self, function: Callable[[T], T], carry: T) -> T:
+    def branching[T](self, function: Callable[[T], T], carry: T) -> T:
         return trees.copied(function(carry))
 
 
@@ -147,7 +146,7 @@ def carrying(values: list[Tensor]) -> Iterator[Ambient]:
         active.ambient = None
 
 
-def _with_carry(primitive: Callable[..., Any], body: Callable[..., T], carry: T) -> T:
+def _with_carry[T](primitive: Callable[..., Any], body: Callable[..., T], carry: T) -> T:
     ambient = machine().ambient
     return ambient.through(primitive, body, carry) if ambient else primitive(body, carry)
 
@@ -169,7 +168,7 @@ def _check_layout(what: str, before: Any, after: Any) -> None:
         )
 
 
-def loop(count: Index, body: Callable[[Tensor, T], T], carry: T) -> T:
+def loop[T](count: Index, body: Callable[[Tensor, T], T], carry: T) -> T:
     """`carry = body(i, carry)` for i = 0 … count − 1. The count may be a tensor, and may be 0."""
 
     def checked(index: Tensor, before: T) -> T:
@@ -180,7 +179,7 @@ def loop(count: Index, body: Callable[[Tensor, T], T], carry: T) -> T:
     return _with_carry(partial(machine().loop, count), checked, trees.tensors(carry))
 
 
-def when(condition: bool | Tensor, body: Callable[[T], T], carry: T) -> T:
+def when[T](condition: bool | Tensor, body: Callable[[T], T], carry: T) -> T:
     """`body(carry)` if the condition holds, otherwise `carry`: a loop of one turn or none."""
     return loop(condition, lambda _, value: body(value), carry)
 
@@ -197,7 +196,7 @@ def each(ids: int | Tensor, body: Callable[[Tensor], Any], *, summed: bool = Fal
     return active.each(ids, turn, lambda _: summed)
 
 
-def branching(function: Callable[[T], T], carry: T) -> T:
+def branching[T](function: Callable[[T], T], carry: T) -> T:
     """`function(carry)`, where the function may use Python's `if` on the values of tensors.
 
     The tracer calls it once for each path, so it must not write to a table before its last `if`.

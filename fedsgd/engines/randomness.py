@@ -49,7 +49,7 @@ class Draw:
         self._calls = 0
         self._depth = machine().depth
 
-    def at(self, *labels: str | Index) -> "Draw":
+    def at(self, *labels: str | Index) -> Draw:
         """An independent source for each sequence of labels, and the same one for the same labels."""
         key = self._key
         for label in labels:

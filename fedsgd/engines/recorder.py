@@ -137,7 +137,7 @@ class _Storage:
     node: Node | None = None  # None: the real contents are the value.
     write_back: Callable[[], Any] | None = None
     stale: bool = False
-    rows_taken: list["_Storage"] = field(default_factory=list)
+    rows_taken: list[_Storage] = field(default_factory=list)
 
 
 class Recorder(DispatchMode):
@@ -297,6 +297,10 @@ class Recorder(DispatchMode):
             return outputs
         if name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose"):
             raise Untraceable("it needs a tensor's value as a plain Python number")
+        if name == "_assert_async":
+            condition = self.graph.cast(self._node(args[0]), torch.bool)
+            condition.require(condition, ": ".join(["a check failed", *args[1:]]).removesuffix("."))
+            return None
         return self._compute(func, name, args, kwargs)
 
     def _compute(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

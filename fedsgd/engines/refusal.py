@@ -16,7 +16,7 @@ _LIBRARIES = frozenset(
 )
 _INSTALLED = (*site.getsitepackages(), sysconfig.get_path("stdlib"))
 
-_raised: ContextVar[list["Untraceable"] | None] = ContextVar("raised", default=None)
+_raised: ContextVar[list[Untraceable] | None] = ContextVar("raised", default=None)
 
 
 class Untraceable(FedSGDError):

@@ -11,7 +11,7 @@ import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,9 +25,6 @@ from fedsgd.engines.refusal import Untraceable
 from fedsgd.engines.scalars import Number, tensor_of
 from fedsgd.engines.tracer import Tracer
 from fedsgd.engines.watch import Unwatched, Watch
-
-T = TypeVar("T")
-Replica = TypeVar("Replica")
 
 MAX_PHASES = 12
 
@@ -92,7 +89,7 @@ class _Phase:
     lifted: dict[str, Column] = field(default_factory=dict)
 
 
-class Replicas(Unwatched, Generic[Replica]):
+class Replicas[Replica](Unwatched):
     """`slots` independent objects in each run. Each is made by `build(carry)` at its first use."""
 
     def __init__(self, name: str, slots: int, build: Callable[[Any], Replica]) -> None:
@@ -109,7 +106,7 @@ class Replicas(Unwatched, Generic[Replica]):
         else:
             self.live.pop((int(active.run), int(slot)), None)
 
-    def use(self, slot: Index, action: Callable[[Replica, T], T], carry: T) -> T:
+    def use[T](self, slot: Index, action: Callable[[Replica, T], T], carry: T) -> T:
         """`action(object, carry)`, which may change the object and returns a new carry."""
         active = machine()
         if not isinstance(active, Tracer):
@@ -134,7 +131,7 @@ class Replicas(Unwatched, Generic[Replica]):
             carry = when(current == number, partial(branching, partial(advance, number)), carry)
         return carry
 
-    def _if_stateless(self, tracer: Tracer, trace_phase: Callable[..., Any], carry: T) -> T | None:
+    def _if_stateless[T](self, tracer: Tracer, trace_phase: Callable[..., Any], carry: T) -> T | None:
         """The result, if every phase gives the very same one. Such an object needs no table."""
         number, visited, outcomes = 0, set[int](), set[tuple[Any, ...]]()
         while number not in visited and len(outcomes) < 2:
@@ -146,7 +143,7 @@ class Replicas(Unwatched, Generic[Replica]):
             outcomes.add(tuple(map(tracer.node, trees.flatten(result).values())))
         return result if len(outcomes) == 1 else None
 
-    def _trace_phase(
+    def _trace_phase[T](
         self, tracer: Tracer, slot: Index, action: Callable[[Replica, T], T], number: int, carry: T
     ) -> tuple[T, int, dict[Column, Tensor]]:
         phase = self._phases[number]

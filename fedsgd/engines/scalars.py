@@ -75,22 +75,22 @@ class Number:
     def __bool__(self) -> bool:
         return bool(self != 0)
 
-    def __neg__(self) -> "Number":
+    def __neg__(self) -> Number:
         return _arithmetic("mul", self, -1)
 
-    def __pos__(self) -> "Number":
+    def __pos__(self) -> Number:
         return self
 
-    def __abs__(self) -> "Number":
+    def __abs__(self) -> Number:
         return Number(self.tensor.abs())
 
-    def __floor__(self) -> "Number":
+    def __floor__(self) -> Number:
         return Number(self.tensor.floor().long())
 
-    def __ceil__(self) -> "Number":
+    def __ceil__(self) -> Number:
         return Number(self.tensor.ceil().long())
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Number":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Number:
         return self
 
     __float__ = _unknown("calls float(), or a function that needs a plain float, on")

@@ -36,7 +36,7 @@ def _equal(first: Graph, second: Graph) -> bool:
             )
         return a.op in ("loop", "each") or repr(a.detail) == repr(b.detail)
 
-    return len(left) == len(right) and all(map(alike, left, right))
+    return len(left) == len(right) and all(map(alike, left, right, strict=True))
 
 
 class TracedEngine(Engine):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,8 +24,6 @@ from fedsgd.engines.scalars import (
     tensor_of,
 )
 from fedsgd.engines.watch import Watch
-
-T = TypeVar("T")
 
 MAX_BRANCHES = 100
 _EXPOSES_DATA = frozenset(
@@ -78,7 +76,7 @@ class Tracer(Machine):
         ]
         return trees.rebuild(like, map(self.recorder.placeholder, nodes))
 
-    def loop(self, count: Index, body: Callable[[Tensor, T], T], carry: T) -> T:
+    def loop[T](self, count: Index, body: Callable[[Tensor, T], T], carry: T) -> T:
         turns = self.scalar(count)
         if turns.op == "constant" and turns.detail <= 1:
             return super().loop(turns.detail, body, carry)
@@ -154,7 +152,7 @@ class Tracer(Machine):
             path.known[node] = answer
         return path.known[node]
 
-    def follow(
+    def follow[T](
         self, function: Callable[[T], T], carry: T, answers: tuple[bool, ...] = ()
     ) -> tuple[T, Tensor | None]:
         """Trace one path. Gives its result, or the carry and the first condition left unanswered."""
@@ -168,7 +166,7 @@ class Tracer(Machine):
         self.watch.check()
         return (result, None) if path.open_question is None else (carry, path.open_question)
 
-    def branching(self, function: Callable[[T], T], carry: T, answers: tuple[bool, ...] = ()) -> T:
+    def branching[T](self, function: Callable[[T], T], carry: T, answers: tuple[bool, ...] = ()) -> T:
         carry, condition = self.follow(function, carry, answers)
         if condition is None:
             return trees.copied(carry)

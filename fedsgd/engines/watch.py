@@ -11,6 +11,7 @@ import random
 import sys
 import types
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -26,7 +27,7 @@ MAX_OBJECTS = 200_000
 _OUTSIDE_MODULES = frozenset({"time", "datetime", "secrets", "uuid", "posix", "nt", "socket", "subprocess"})
 _OUTSIDE_NAMES = frozenset({"open", "input", "default_rng", "SystemRandom", "RandomState", "Random"})
 # These run before training, never in the step.
-_SETUP_METHODS = frozenset({"__init__", "build", "prepare", "reset_parameters"})
+_SETUP_METHODS = frozenset({"__init__", "__annotate_func__", "build", "prepare", "reset_parameters"})
 
 
 class Unwatched:
@@ -41,9 +42,17 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
+def _imported(value: Any) -> Any:
+    """What a `lazy import` stands for, unless that is not installed."""
+    if isinstance(value, types.LazyImportType):
+        with suppress(ImportError):
+            return value.resolve()
+    return value
+
+
 def _subset(namespace: Any, names: frozenset[str] | None) -> Members:
     return {
-        name: original(value)
+        name: original(_imported(value))
         for name, value in vars(namespace).items()
         if (name in names if names is not None else callable(value) or not name.startswith(("__", "_abc_")))
     }
@@ -58,6 +67,8 @@ class Watch:
         self._ignored = (Unwatched, Table, SharedTable, *(x for x in ignored if isinstance(x, type)))
         self.math_imports: list[tuple[Any, str]] = []
         self._seen: dict[int, Any] = {id(x): x for x in ignored if not isinstance(x, type)}
+        # What the step turns out to use too is searched again, by the step's stricter rules.
+        self._only_in_setup: set[int] = set()
         #: A label, how to look at the contents and to put others back, and the contents as they were.
         self.records: list[tuple[str, Callable[[], Members], Callable[[Members], None], Members]] = []
         generators = {  # torch's is not among them, since the recorder sees each draw from it.
@@ -75,9 +86,10 @@ class Watch:
         pending = [(label, root, in_step)]
         while pending:
             label, item, in_step = pending.pop()
-            if is_value(item) or item in self:
+            if is_value(item) or (item in self and not (in_step and id(item) in self._only_in_setup)):
                 continue
             self._seen[id(item)] = item
+            (self._only_in_setup.discard if in_step else self._only_in_setup.add)(id(item))
             if len(self._seen) > MAX_OBJECTS:
                 if not self._strict:
                     return

@@ -161,4 +161,4 @@ def spectrum(matrix: Any) -> np.ndarray:
     checks.fits_in_memory(f"The spectrum of {matrix.shape[0]:,} agents", 32 * matrix.shape[0] ** 2, advice)
     dense = matrix.toarray() if sparse.issparse(matrix) else matrix
     is_symmetric = abs(dense - dense.T).max() <= _ROUNDING
-    return np.sort((np.linalg.eigvalsh if is_symmetric else np.linalg.eigvals)(dense))[::-1]
+    return np.sort(np.linalg.eigvalsh(dense) if is_symmetric else np.linalg.eigvals(dense))[::-1]

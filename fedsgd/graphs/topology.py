@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import networkx as nx
 import numpy as np
@@ -15,9 +15,9 @@ from fedsgd.graphs.families import FAMILIES, NAMED, RANDOM, Phases
 from fedsgd.graphs.files import is_table, read_graph
 from fedsgd.parts import called_with, wants
 
-Graph: TypeAlias = str | Path | nx.Graph
+type Graph = str | Path | nx.Graph
 #: One graph, or several that are taken in turn.
-Graphs: TypeAlias = Graph | Sequence[Graph]
+type Graphs = Graph | Sequence[Graph]
 
 _NAMES = (*NAMED, *FAMILIES)
 _DRAWN_LINKS = 2_000_000  # How long the search for a connected random graph goes on.

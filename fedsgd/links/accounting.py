@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 from scipy.optimize import brentq
 from scipy.special import log_ndtr, ndtr
+lazy from opacus.accountants import PRVAccountant, RDPAccountant  # Slow to import.
 
 from fedsgd import checks
 
@@ -25,8 +26,6 @@ def _without_sampling(noise: float, releases: int, delta: float) -> float:
 
 
 def _with_sampling(noise: float, releases: int, delta: float, rate: float) -> float:
-    from opacus.accountants import PRVAccountant, RDPAccountant  # Slow to import.
-
     renyi, numerical = RDPAccountant(), PRVAccountant()
     renyi.history = numerical.history = [(noise, rate, releases)]
     with warnings.catch_warnings(), np.errstate(all="ignore"):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,8 +18,6 @@ from torch import Tensor
 
 from fedsgd.errors import FedSGDError, RankError
 from fedsgd.ranks.pulse import LOST, SILENCE, Pulse
-
-T = TypeVar("T")
 
 # One process may wait for days while another ends its work. It is the pulse that notices a loss.
 _PATIENCE = timedelta(days=365)
@@ -52,15 +50,15 @@ class Ranks:
         """Whether work that this process does on its own should stop, since the job is failing."""
         return False
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Each process's value."""
         return [value]
 
-    def to_first(self, value: T) -> list[T]:
+    def to_first[T](self, value: T) -> list[T]:
         """The same in the first process. The others get only their own."""
         return [value]
 
-    def of_first(self, value: T) -> T:
+    def of_first[T](self, value: T) -> T:
         return value
 
     @contextmanager
@@ -91,19 +89,25 @@ class Apart(Ranks):
         self._pulse.is_halted = True
 
 
+def _group_of_all(backend: str, timeout: timedelta | None = None) -> dist.ProcessGroup:
+    group = dist.new_group(backend=backend, timeout=timeout)
+    assert isinstance(group, dist.ProcessGroup)  # Only a process that is left out gets none.
+    return group
+
+
 class Group(Ranks):
     """All processes of torch.distributed's default group."""
 
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        self._pulse_group = dist.new_group(backend="gloo", timeout=SILENCE)
+        self._group = _group_of_all("gloo", _PATIENCE)
+        self._pulse_group = _group_of_all("gloo", SILENCE)
         self._pulse: Pulse | None = None
         self._is_broken, self._queues = False, 0
 
     @cached_property
     def _gpu_group(self) -> dist.ProcessGroup:
-        return dist.new_group(backend="nccl")
+        return _group_of_all("nccl")
 
     @contextmanager
     def _talking(self) -> Iterator[None]:
@@ -139,21 +143,21 @@ class Group(Ranks):
             return error
         return RankError(f"Process {self.rank} failed with {error!r:.500}")
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         own, messages = _packed(value), list[Any]([None] * self.size)
         self._check_in("gather")
         with self._talking():
             dist.all_gather_object(messages, own, self._group)
         return list(map(_unpacked, messages))
 
-    def to_first(self, value: T) -> list[T]:
+    def to_first[T](self, value: T) -> list[T]:
         own, messages = b"" if self.is_first else _packed(value), list[Any]([None] * self.size)
         self._check_in("to first")
         with self._talking():
             dist.gather_object(own, messages if self.is_first else None, 0, self._group)
         return [value, *map(_unpacked, messages[1:] if self.is_first else ())]
 
-    def of_first(self, value: T) -> T:
+    def of_first[T](self, value: T) -> T:
         messages = [_packed(value) if self.is_first else b""]
         self._check_in("of first")
         with self._talking():

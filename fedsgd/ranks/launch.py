@@ -139,7 +139,7 @@ def _connect(
         _meet_on_this_machine(path, rank, size, children)
     elif not dist.is_initialized():
         _meet_over_the_network(rank, size)
-    cleanup.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
+    cleanup.callback(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     if torch.cuda.device_count() > 1:
         torch.cuda.set_device(local % torch.cuda.device_count())
     return Group()

@@ -55,7 +55,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
     #: By how much a single update may be scaled up. It guides the default step size.
     amplification = 1.0
 
-    _position: "_Position | None" = None
+    _position: _Position | None = None
 
     __repr__ = as_call
 
@@ -117,7 +117,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         bound._position = _Position(rows, checks.count("batches", batches), Machine(Memory(1), seed))
         return bound
 
-    def _bound(self) -> "_Position":
+    def _bound(self) -> _Position:
         if self._position is None:
             raise TypeError(f"To use it in a DataLoader, call {type(self).__name__}(...).over(dataset)")
         return self._position

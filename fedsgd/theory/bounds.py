@@ -34,10 +34,10 @@ class GradientNoise:
         for name, value in vars(self).items():
             checks.non_negative(name, value)
 
-    def scaled(self, factor: float) -> "GradientNoise":
+    def scaled(self, factor: float) -> GradientNoise:
         return GradientNoise(*(factor * value for value in vars(self).values()))
 
-    def batched(self, batch_size: int, out_of: int | None = None) -> "GradientNoise":
+    def batched(self, batch_size: int, out_of: int | None = None) -> GradientNoise:
         """Of the mean of independent copies, or of rows drawn without replacement `out_of` this many."""
         size = checks.count("batch_size", batch_size)
         if out_of is None:
@@ -45,7 +45,7 @@ class GradientNoise:
         rows = checks.count("out_of", out_of, least=size)
         return self.scaled((rows - size) / (size * max(1, rows - 1)))
 
-    def missing(self, p: float) -> "GradientNoise":
+    def missing(self, p: float) -> GradientNoise:
         """Of ĝ/p with probability p, and otherwise 0."""
         p = checks.fraction("p", p)
         return GradientNoise(self.alpha2 + 1 - p, self.beta2, self.gamma2, self.sigma2).scaled(1 / p)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -28,14 +27,12 @@ from fedsgd.theory.problem import Problem
 from fedsgd.theory.scheme import NoTheory, Pooling, Sampling, probing, step_constants
 from fedsgd.theory.small_step import SteadyState
 
-T = TypeVar("T")
-
 #: Multiplications for one matrix, which keeps the theory of a training to a second or two.
 WORK = 1e10
 _DENSE_COPY = 2**24  # The most values for which sparse rows are made dense, as the predictions need them.
 
 
-def _once(function: Callable[[], T]) -> Callable[[], T]:
+def _once[T](function: Callable[[], T]) -> Callable[[], T]:
     """Remembers the result, or the reason why there is none."""
 
     @cache

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Hashable
 from functools import cached_property, partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,6 @@ from fedsgd.theory.forms import probes
 from fedsgd.theory.model_checks import check_model, refuse_gradient_hooks
 from fedsgd.theory.optimum import Optimum, looks_convex, solve
 
-T = TypeVar("T")
 Model = nn.Module | Callable[..., nn.Module]
 
 _STAND_IN_ROWS = 2**16
@@ -208,7 +207,7 @@ class Problem:
         twin.model, twin.notes = FlatModel(copy_of(self.model.module), self._loss), list(self.notes)
         return twin
 
-    def recall(self, key: Hashable, work_out: Callable[[], T]) -> T:
+    def recall[T](self, key: Hashable, work_out: Callable[[], T]) -> T:
         if key not in self._known:
             self._known[key] = work_out()
         return self._known[key]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from fedsgd import checks
 from fedsgd.data import AgentData
@@ -15,8 +15,6 @@ from fedsgd.theory.scheme import probing
 from fedsgd.training import assumptions
 from fedsgd.training.recipe import Recipe
 from fedsgd.training.setup import Setup
-
-T = TypeVar("T")
 
 _PATIENCE = 30  # There is no training to hold up, so larger problems are worth the wait.
 _DEFAULT_REDUCTION = 1e-3
@@ -128,7 +126,7 @@ class Analysis:
         return "\n".join(lines + self.notes)
 
 
-def _attempt(analysis: Analysis, missing: str, work_out: Callable[[], T]) -> T | None:
+def _attempt[T](analysis: Analysis, missing: str, work_out: Callable[[], T]) -> T | None:
     try:
         with probing():
             return work_out()

@@ -21,7 +21,7 @@ from fedsgd.training.recipe import Recipe
 
 _ATTRIBUTE = "_fedsgd_carryover"
 # Other objects of libraries, such as loggers and files, are no part's state.
-_HOLDERS = (dict, list, tuple, set, deque, SimpleNamespace, np.ndarray, torch.Tensor, Sampler)
+_HOLDERS = (dict, frozendict, list, tuple, set, deque, SimpleNamespace, np.ndarray, torch.Tensor, Sampler)
 _GENERATORS = (random.Random, np.random.Generator, np.random.BitGenerator, np.random.RandomState)
 
 #: By an object's id: its name, the object, and what it holds. That is None for an iterator.

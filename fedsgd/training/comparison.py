@@ -1,6 +1,6 @@
 """Draws the cells of a study together."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -13,9 +13,7 @@ from fedsgd.plot_settings import PlotSettings
 from fedsgd.training.costs import COSTS
 from fedsgd.training.forecast import PREDICTED
 from fedsgd.training.plot import LABEL_WIDTH, Panel, fitted_slope, lay_out, legend, spread
-
-if TYPE_CHECKING:
-    from fedsgd.training.study import Cell, Study
+lazy from fedsgd.training.study import Cell, Study
 
 _MOST_IN_A_PANEL = 12
 
@@ -29,7 +27,7 @@ class _Series(NamedTuple):
     is_far: bool = False
 
 
-def _curves(study: "Study", cells: "list[Cell]", keys: list[str], x: str) -> list[_Series]:
+def _curves(study: Study, cells: list[Cell], keys: list[str], x: str) -> list[_Series]:
     series = []
     for cell in cells:
         if cell.result:
@@ -48,7 +46,7 @@ def _curves(study: "Study", cells: "list[Cell]", keys: list[str], x: str) -> lis
     return series
 
 
-def _final_values(study: "Study", cells: "list[Cell]", keys: list[str], x: str) -> list[_Series]:
+def _final_values(study: Study, cells: list[Cell], keys: list[str], x: str) -> list[_Series]:
     """One curve for each group of cells that differ only in x."""
     groups: dict[str, list[Cell]] = {}
     for cell in cells:
@@ -62,7 +60,7 @@ def _final_values(study: "Study", cells: "list[Cell]", keys: list[str], x: str) 
     return series
 
 
-def _facets(study: "Study", x: str) -> tuple[dict[str, list[_Series]], list[str]]:
+def _facets(study: Study, x: str) -> tuple[dict[str, list[_Series]], list[str]]:
     """The series of each panel, by its heading, and the keys that tell series apart."""
     make = _curves if x in ("step", *COSTS) else _final_values
     keys = study.keys[:-1] if x in ("spectral_gap", "epsilon") else [key for key in study.keys if key != x]
@@ -99,7 +97,7 @@ def _draw(panel: Panel, name: str, series: list[_Series], colours: dict[str, Any
     return lines
 
 
-def of_study(study: "Study", settings: PlotSettings) -> Figure:
+def of_study(study: Study, settings: PlotSettings) -> Figure:
     checks.choice("plot.x", settings.x, study.abscissas)
     (facets, keys), results = _facets(study, settings.x), list(study.results.values())
     known = list(dict.fromkeys(name for result in results for name in result.metrics))

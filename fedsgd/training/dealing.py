@@ -4,15 +4,13 @@ import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
 from fedsgd.errors import RankError
 from fedsgd.ranks import Group, Ranks
-
-if TYPE_CHECKING:
-    from fedsgd.training.study import Cell
+lazy from fedsgd.training.study import Cell
 
 _OUTCOME = ("status", "error", "folder", "default_lr")
 
@@ -30,7 +28,7 @@ def all_see(ranks: Ranks, folder: Path) -> bool:
             probe.unlink()
 
 
-def _packed(cell: "Cell") -> tuple[dict[str, Any], dict[str, Any]]:
+def _packed(cell: Cell) -> tuple[dict[str, Any], dict[str, Any]]:
     """Without the user's classes, which may not bear pickling."""
     outcome = {name: getattr(cell, name) for name in _OUTCOME}
     if cell.result is None:
@@ -42,7 +40,7 @@ def _packed(cell: "Cell") -> tuple[dict[str, Any], dict[str, Any]]:
 
 def deal(
     ranks: Group,
-    cells: "list[Cell]",
+    cells: list[Cell],
     train: Callable[[int, Ranks], None],
     blank_model: Callable[[int], nn.Module],
 ) -> None:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 import torch
@@ -17,9 +17,7 @@ import yaml
 from fedsgd import checks, files
 from fedsgd.errors import SettingError, StorageError
 from fedsgd.training.storage import read_tensors, replace_file, require_known, write_table
-
-if TYPE_CHECKING:
-    from fedsgd.training.result import Result
+lazy from fedsgd.training.result import Result
 
 _EVENTS = "events.out.*"
 _OURS = (
@@ -58,7 +56,7 @@ class RunFolder:
             )
 
     @classmethod
-    def of(cls, out: str | Path | None, resume: bool) -> "RunFolder | None":
+    def of(cls, out: str | Path | None, resume: bool) -> RunFolder | None:
         if checks.switch("resume", resume) and out is None:
             raise SettingError("resume needs the run's folder as out")
         return None if out is None else cls(out, resume=resume)
@@ -148,14 +146,14 @@ class RunFolder:
         # TensorBoard reads files in the order of their names, which tell the second and then the process.
         time.sleep(1 - time.time() % 1 if any(f".{int(time.time())}." in name for name in sizes) else 0)
 
-    def write_curves(self, result: "Result") -> None:
+    def write_curves(self, result: Result) -> None:
         (self.path / "summary.json").unlink(missing_ok=True)  # It would describe other curves.
         write_table(self.path / "curves.csv", result.curves)
         write_table(self.path / "costs.csv", result.costs)
         if len(result.theory.columns) > 1:
             write_table(self.path / "theory.csv", result.theory)
 
-    def write_outcome(self, result: "Result") -> None:
+    def write_outcome(self, result: Result) -> None:
         assert result.model
         weights = dict(result.model.state_dict())
         replace_file(self.path / "model.pt", lambda file: torch.save(weights, file))

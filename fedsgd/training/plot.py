@@ -4,7 +4,7 @@ import io
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -20,9 +20,7 @@ from fedsgd.plot_settings import PlotSettings
 from fedsgd.training.costs import COSTS, require_counted
 from fedsgd.training.forecast import KINDS, lines_of
 from fedsgd.training.scales import band_of, is_error
-
-if TYPE_CHECKING:
-    from fedsgd.training.result import Result
+lazy from fedsgd.training.result import Result
 
 # A metric on held-out rows shares the panel of its twin on the training rows.
 _PANEL_OF = {"test_accuracy": "accuracy", "test_loss": "risk"}
@@ -107,7 +105,9 @@ class Panel:
 
     def finish(self, name: str) -> None:
         axes, x = self.axes, self.settings.x
-        if self.scale == "log" and any(np.isfinite(line.get_ydata()).any() for line in axes.lines):
+        if self.scale == "log" and any(
+            np.isfinite(np.asarray(line.get_ydata())).any() for line in axes.lines
+        ):
             axes.set_yscale("log")
         if self.settings.log_x and 0 < axes.dataLim.minposx < np.inf:
             axes.set_xscale("log")
@@ -159,7 +159,7 @@ def spread(runs: set[int]) -> str:
     return "one run" if runs == {1} else f"mean of {count} ± 2 standard errors"
 
 
-def of_run(result: "Result", settings: PlotSettings) -> Figure:
+def of_run(result: Result, settings: PlotSettings) -> Figure:
     table, summary = result.table(), result.summary
     require_counted(checks.choice("plot.x", settings.x, ("step", *COSTS)), table)
     groups: dict[str, list[str]] = {}

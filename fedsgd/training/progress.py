@@ -11,6 +11,8 @@ from typing import Any
 
 from lightning import Callback, Trainer
 from tqdm import tqdm
+from tqdm.std import TqdmDefaultWriteLock
+lazy from tqdm import auto
 
 _LAYOUT = "step {n:,}/{total:,} [{elapsed}, {remaining} left{postfix}]"
 _SECONDS_BEFORE_BAR, _SECONDS_BETWEEN_LINES = 0.3, 10.0
@@ -37,11 +39,11 @@ class Announced:
 
 
 def _bar_class() -> type[tqdm]:
-    if find_spec("ipywidgets") is None:  # In a notebook without it, importing tqdm.auto warns.
-        return tqdm
-    from tqdm import auto
-
-    return auto.tqdm
+    # In a notebook without ipywidgets, importing tqdm.auto warns.
+    kind: Any = type("Bar", (auto.tqdm if find_spec("ipywidgets") else tqdm,), {})
+    # The default lock starts a process to watch it, which complains if ours is killed.
+    kind.set_lock(TqdmDefaultWriteLock.th_lock)
+    return kind
 
 
 class StepProgress(Callback):

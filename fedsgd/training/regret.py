@@ -20,7 +20,7 @@ class Regret(CurveMetric):
 
     higher_is_better = False
 
-    def __init__(self, excess: "StepExcess") -> None:
+    def __init__(self, excess: StepExcess) -> None:
         super().__init__()
         self.excess = excess
 

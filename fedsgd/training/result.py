@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 from torch import Tensor, nn
+lazy from matplotlib.figure import Figure
 
 from fedsgd import checks
 from fedsgd.cooperation import TokenWalk
@@ -29,9 +30,7 @@ from fedsgd.training.progress import Announced
 from fedsgd.training.simulation import Simulation
 from fedsgd.training.standard_metrics import agent_table
 from fedsgd.training.storage import FORMAT
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+lazy from fedsgd.training import plot, visits  # Matplotlib is slow to import.
 
 
 def _risen(first: dict[str, float], final: dict[str, float]) -> str | None:
@@ -133,7 +132,7 @@ class Result(Announced):
     _data: type | None
 
     @classmethod
-    def of(cls, simulation: Simulation) -> "Result":
+    def of(cls, simulation: Simulation) -> Result:
         recipe, problem, curves = simulation.recipe, simulation.problem, simulation.curves
         setup, forecast = simulation.setup, simulation.forecast
         spent = costs(setup, [*curves.steps[: len(curves.rows)], simulation.step])
@@ -238,13 +237,11 @@ class Result(Announced):
         """`costs`, `curves` and `theory` side by side."""
         return self.costs.merge(self.curves, on="step").merge(self.theory, on="step", how="left")
 
-    def plot(self, path: str | Path | None = None, **settings: Any) -> "Figure":
+    def plot(self, path: str | Path | None = None, **settings: Any) -> Figure:
         """The curves with bands of two standard errors, and the theory's lines. See `PlotSettings`.
 
         They are saved if a path is given, in the format that its ending names.
         """
-        from fedsgd.training import plot  # Matplotlib is slow to import.
-
         return plot.saved(plot.of_run(self, checks.filled(PlotSettings, settings, "plot.")), path)
 
     def predict(self, rows: Any, **layout: Any) -> pd.DataFrame:
@@ -263,10 +260,8 @@ class Result(Announced):
             )
         return predictions(self.model, self.summary.get("labels"), features_of(self.summary, rows, **layout))
 
-    def plot_visits(self, path: str | Path | None = None) -> "Figure":
+    def plot_visits(self, path: str | Path | None = None) -> Figure:
         """The graph, with how often the token was at each agent."""
-        from fedsgd.training import plot, visits
-
         if self._walk is None:
             raise SettingError("Only a TokenWalk that has just run has visits to draw")
         return plot.saved(visits.of_walk(*self._walk), path)

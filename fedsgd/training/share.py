@@ -1,13 +1,11 @@
 """Which runs of a training this process takes."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedsgd.ranks import Ranks
-
-T = TypeVar("T")
 
 
 class Share:
@@ -22,15 +20,15 @@ class Share:
         self.first, end = (-(-runs * edge // self.holders) for edge in (place, place + 1))
         self.runs = end - self.first
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """The value of each stretch of runs."""
         return self.ranks.gather(value)[: self.holders] if self.holders > 1 else [value]
 
-    def to_first(self, value: T) -> list[T]:
+    def to_first[T](self, value: T) -> list[T]:
         """The same in the first process. The others get only their own."""
         return self.ranks.to_first(value)[: self.holders] if self.holders > 1 else [value]
 
-    def of_first(self, value: T) -> T:
+    def of_first[T](self, value: T) -> T:
         return self.ranks.of_first(value) if self.holders > 1 else value
 
     def of_all_runs(self, values: Tensor) -> Tensor:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import pandas as pd
+lazy from matplotlib.figure import Figure
 
 from fedsgd import checks
 from fedsgd.cooperation.on_graph import OnGraph
@@ -17,9 +18,7 @@ from fedsgd.training.forecast import PREDICTED, lines_of
 from fedsgd.training.progress import Announced
 from fedsgd.training.result import Result
 from fedsgd.training.storage import FORMAT
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+lazy from fedsgd.training import comparison, plot  # Matplotlib is slow to import.
 
 
 @dataclass
@@ -135,10 +134,8 @@ class Study(Announced):
         ]
         return {"format": FORMAT, "sweep": self.keys, "cells": cells}
 
-    def plot(self, path: str | Path | None = None, **settings: Any) -> "Figure":
+    def plot(self, path: str | Path | None = None, **settings: Any) -> Figure:
         """All cells in one figure, with the theory's lines. It takes the arguments of `PlotSettings`."""
-        from fedsgd.training import comparison, plot  # Matplotlib is slow to import.
-
         return plot.saved(comparison.of_study(self, checks.filled(PlotSettings, settings, "plot.")), path)
 
     def __repr__(self) -> str:

@@ -57,7 +57,7 @@ def _run_cell(
             cell.status, cell.error = "diverged", "It counts as diverged: its error grew over a hundredfold."
     except DivergenceError as error:
         cell.status, cell.error, cell.result = "diverged", str(error), experiment.result()
-    except (KeyboardInterrupt, SystemExit, RankError):
+    except KeyboardInterrupt, SystemExit, RankError:
         with suppress(RankError):
             cell.status, cell.result = "interrupted", experiment.result()
         raise

@@ -11,6 +11,7 @@ from fedsgd.engines.gpu.choice import gpu_device
 from fedsgd.engines.gpu.memory import MirroredMemory
 from fedsgd.engines.ir import Graph
 from fedsgd.engines.traced import TracedEngine
+lazy from fedsgd.engines.batched import gpu_kernel  # torch's compiler is slow to import.
 
 
 class BatchedEngine(TracedEngine):
@@ -45,9 +46,7 @@ class BatchedEngine(TracedEngine):
 
     def _compile(self, graph: Graph) -> None:
         if isinstance(self.memory, MirroredMemory):
-            from fedsgd.engines.batched.gpu_kernel import GpuKernel  # torch's compiler is slow to import.
-
             compiles = is_worth_compiling(graph, self.runs, self._steps)
-            self.kernel = GpuKernel(graph, self.memory, compiles, self._note)
+            self.kernel = gpu_kernel.GpuKernel(graph, self.memory, compiles, self._note)
         else:
             self.kernel = Kernel(graph, self.memory)

@@ -59,7 +59,7 @@ class Call:
     strides: list[Shape | None] = field(compare=False, repr=False)
 
     @classmethod
-    def of(cls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple["Call", list[Tensor]]:
+    def of(cls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, list[Tensor]]:
         """The call, and its operands."""
         operands: list[Tensor] = []
 
@@ -77,7 +77,7 @@ class Call:
     def name(self) -> str:
         return self.func.overloadpacket.__name__
 
-    def on(self, device: torch.device, shapes: Sequence[Shape]) -> "Call":
+    def on(self, device: torch.device, shapes: Sequence[Shape]) -> Call:
         """For operands of these shapes. It was recorded with the CPU's name, empty tensors and layouts."""
 
         def moved(_: str, value: Any) -> Any:
@@ -117,7 +117,7 @@ class InLanes:
 
     def __call__(self, *operands: Tensor) -> list[Tensor]:
         call, count = self._call, max(operand.shape[0] for operand in operands)
-        laid_out = list(map(_laid_out, operands, call.strides))
+        laid_out = list(map(_laid_out, operands, call.strides, strict=True))
         if count == 1:
             return call.together(laid_out)
         if self._together:

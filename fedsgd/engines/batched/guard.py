@@ -49,7 +49,7 @@ def agree(before: Sequence[Tensor], expected: Sequence[Tensor], actual: Sequence
         allowed = share * (_length(wanted - old) + 1e-3 * largest) + 16 * eps * _length(wanted)
         return found.isfinite().equal(wanted.isfinite()) and _length(found - wanted) <= allowed
 
-    return all(map(is_close, before, expected, actual))
+    return all(map(is_close, before, expected, actual, strict=True))
 
 
 class GuardedLoop(Loop):

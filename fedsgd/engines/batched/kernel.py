@@ -76,7 +76,7 @@ class Kernel:
 
         return body
 
-    def _loop(self, node: Node) -> "Loop":
+    def _loop(self, node: Node) -> Loop:
         return Loop(node, self._body(node.detail), self.device)
 
     def _step(self, node: Node) -> Step:

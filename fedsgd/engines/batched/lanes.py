@@ -3,8 +3,6 @@
 A value's first dimension is the lane. It has a single entry where all lanes hold the same.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

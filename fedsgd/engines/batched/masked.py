@@ -25,7 +25,7 @@ _MOST_LANES_IN_TURN = 16
 
 
 class MaskedLanes(Lanes):
-    def __init__(self, origins: Tensor, outer: "MaskedLanes | None" = None) -> None:
+    def __init__(self, origins: Tensor, outer: MaskedLanes | None = None) -> None:
         super().__init__(origins, outer)
         #: Which lanes take part, unless all do.
         self.active: Tensor | None = None
@@ -101,7 +101,7 @@ class Masked:
 
     def _call(self, node: Node, operands: list[Tensor]) -> list[Tensor]:
         call = node.detail.on(self._device, [operand.shape for operand in node.args])
-        operands = list(map(indexing.laid_out, operands, call.strides))
+        operands = list(map(indexing.laid_out, operands, call.strides, strict=True))
         try:
             return call.together(operands)
         except RuntimeError:  # vmap has no rule for it.

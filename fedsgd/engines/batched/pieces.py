@@ -105,7 +105,7 @@ class _Piece:
 @dataclass
 class _Loop:
     start: Any
-    body: list["_Piece | _Loop"]
+    body: list[_Piece | _Loop]
     end: Any
 
     def __call__(self, values: Values) -> None:

@@ -38,8 +38,10 @@ _ARITHMETIC = frozenset(
 )
 _VARYING = frozenset({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output})
 # Under vmap, an index past the end of one lane's embedding would read the next lane's. For the
-# losses, vmap has no rule.
-_DECOMPOSED = frozenset({"embedding", "nll_loss_forward", "nll_loss_backward"})
+# losses, vmap has no rule or one that warns, or their checks would be dropped with an unused value.
+_DECOMPOSED = frozenset(
+    {"embedding", "binary_cross_entropy", "nll_loss_forward", "nll_loss_backward", "log_sigmoid_backward"}
+)
 
 
 def _on_meta(value: Any) -> Any:

@@ -4,8 +4,6 @@ No fast-math flag is ever set. Sums are reordered and products fused only where 
 so, which keeps results independent of what LLVM's optimiser decides.
 """
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Evaluates a node at one position, for a few lanes, by following the graph down to stored values."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence, Set
 

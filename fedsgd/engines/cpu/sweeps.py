@@ -1,7 +1,5 @@
 """Loops over the elements of a tensor, with one axis taken a vector at a time."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Evaluates a node over one tile, by following the graph down to values in registers or in memory."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial

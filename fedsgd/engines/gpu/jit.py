@@ -24,6 +24,7 @@ from fedsgd.engines.interface import cache_folder
 from fedsgd.engines.ir import Graph
 from fedsgd.engines.primitives import Column
 from fedsgd.engines.refusal import Unsuited
+lazy from fedsgd.engines.gpu.interpreted import STAND_INS
 
 OPTIONS = {
     # A fused multiply-add inside a reduction would leave the threads with sums that differ in the
@@ -44,8 +45,6 @@ def load(text: str) -> Any:
     """The Triton function that this text defines."""
     namespace = {"__name__": __name__, "tl": tl, "libdevice": libdevice, "multiply": multiply}
     if triton.knobs.runtime.interpret:
-        from fedsgd.engines.gpu.interpreted import STAND_INS
-
         namespace |= STAND_INS
     # Triton reads a function's source, as a traceback would.
     name = f"<fedsgd kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"

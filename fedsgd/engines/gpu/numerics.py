@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.backends import cudnn
 from torch.utils import deterministic
+lazy from torch._inductor import config  # Slow to import. torch's switch overwrites a setting in it.
 
 
 def _set(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
@@ -47,8 +48,6 @@ def exact_float32() -> Iterator[None]:
 @contextmanager
 def fixed_order(is_wanted: bool) -> Iterator[None]:
     """Whether sums avoid atomic additions, whose order varies. torch warns of an operation that cannot."""
-    from torch._inductor import config  # Slow to import. torch's switch overwrites a setting in it.
-
     was_on = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
     with ExitStack() as stack:

@@ -1,7 +1,5 @@
 """Writes the lines of a Triton function, with the barriers that its loads and stores need."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Hashable, Iterator, Sequence

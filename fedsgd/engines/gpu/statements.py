@@ -43,7 +43,7 @@ class Statements:
     def __init__(self, storage: Storage, scope: Scope) -> None:
         self.storage, self.scope, self.source = storage, scope, storage.source
 
-    def where(self, condition: Value) -> "Statements":
+    def where(self, condition: Value) -> Statements:
         return Statements(self.storage, self.scope.where(condition))
 
     def tile(self, shape: Shape) -> Tile:

@@ -142,7 +142,7 @@ class Tile:
                 limits.append((self.counts[-1], self.sizes[-1]))
         return [self.source.apply(f"{{}} < {limit}", index, dtype=torch.bool) for index, limit in limits]
 
-    def part(self, dimensions: range) -> "Tile":
+    def part(self, dimensions: range) -> Tile:
         """This tile without the dimensions that follow these, which must lie in order."""
         part = copy.copy(self)
         part.shape = self.shape[: len(dimensions)]

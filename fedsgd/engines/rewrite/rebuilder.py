@@ -77,15 +77,16 @@ class Rebuilder:
     def _loop(self, node: Node) -> None:
         body: Region = node.detail
         count, *values = (self._copies[x] for x in node.args)
-        starts = list(map(self.starts, body.carries, values))
+        starts = list(map(self.starts, body.carries, values, strict=True))
 
         def grouped(nodes: list[Node]) -> list[list[Node]]:
             rest = iter(nodes)
             return [[next(rest) for _ in parts] for parts in starts]
 
         def turn(index: Node, *carries: Node) -> list[Node]:
-            ends = self._turn(body, index, list(map(self.whole, body.carries, grouped([*carries]))))
-            return [part for parts in map(self.yields, body.carries, ends) for part in parts]
+            wholes = map(self.whole, body.carries, grouped([*carries]), strict=True)
+            ends = self._turn(body, index, list(wholes))
+            return [part for parts in map(self.yields, body.carries, ends, strict=True) for part in parts]
 
         results = self.graph.loop(count, [part for parts in starts for part in parts], turn)
-        self._results[node] = list(map(self.results, body.carries, grouped(results)))
+        self._results[node] = list(map(self.results, body.carries, grouped(results), strict=True))

@@ -38,11 +38,11 @@ class _Linear(NamedTuple):
     scaled: _Scaled | None
     products: tuple[tuple[Product, Node], ...] = ()
 
-    def apply(self, name: str, number: Node | float) -> "_Linear":
+    def apply(self, name: str, number: Node | float) -> _Linear:
         scaled = self.scaled and self.scaled._replace(scale=self.scaled.scale.apply(name, number))
         return _Linear(scaled, tuple((x, factor.apply(name, number)) for x, factor in self.products))
 
-    def plus(self, other: "_Linear") -> "_Linear | None":
+    def plus(self, other: _Linear) -> _Linear | None:
         scaled = self.scaled or other.scaled
         if self.scaled and other.scaled:
             if self.scaled.vector is not other.scaled.vector:

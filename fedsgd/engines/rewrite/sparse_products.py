@@ -30,7 +30,7 @@ class Product(NamedTuple):
     result: Strides
 
     @classmethod
-    def of(cls, node: Node) -> "Product | None":
+    def of(cls, node: Node) -> Product | None:
         if node.op == "reduce" and node.detail == "sum":
             shape, (terms, *place) = node.args[0].shape, addressing(node.args[0])
         else:
@@ -41,7 +41,7 @@ class Product(NamedTuple):
         return cls._of_factors(left, right, node.shape) or cls._of_factors(right, left, node.shape)
 
     @classmethod
-    def _of_factors(cls, sparse: Node, dense: Node, kept: Shape) -> "Product | None":
+    def _of_factors(cls, sparse: Node, dense: Node, kept: Shape) -> Product | None:
         matrix, steps, start = addressing(sparse)
         if start or matrix not in matrix.graph.non_zeros:
             return None

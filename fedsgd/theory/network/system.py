@@ -24,7 +24,7 @@ class System:
         self.models = np.eye(*self.queried.shape)
         self.no_scatter = np.zeros((groups, self.agents, self.size, self.size))
 
-    def first_step(self) -> "System":
+    def first_step(self) -> System:
         return System(self.risks, self.recursion, self.lr, self.budget, is_first=True)
 
     def agreeing(self, w: np.ndarray) -> np.ndarray:
