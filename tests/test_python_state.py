@@ -71,7 +71,7 @@ def test_state_is_lifted_into_the_kernel(rule, cooperation):
 @pytest.mark.parametrize(
     ("heading", "factor", "expected"),
     [
-        ("lazy from colorsys import ONE_THIRD", "ONE_THIRD", "fused"),
+        ("lazy import math", "1 / math.sqrt(group['step'])", "fused"),
         ("lazy from math import sqrt", "1 / sqrt(group['step'])", "fused"),
         ("lazy from time import time", "(time() > 0)", "eager"),
         ("lazy import random", "random.random()", "eager"),
