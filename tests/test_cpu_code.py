@@ -138,3 +138,12 @@ def test_looking_ahead_follows_a_change_of_the_batch_size(engine):
         return simulation.weights
 
     torch.testing.assert_close(weights(Shuffled(2)), weights(Unhurried(2)), rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+def test_integers_of_any_size_round_to_the_nearest_double(vector_bytes, monkeypatch):
+    monkeypatch.setattr(jit, "_vector_bytes", lambda _: vector_bytes)
+    words = torch.randint(-(2**63), 2**63 - 1, (640,), generator=torch.Generator().manual_seed(0))
+    edges = torch.tensor([0, -1, 2**31, -(2**32), 2**53 + 1, 2**53 + 3, -(2**53) - 1, 2**63 - 1, -(2**63)])
+    whole = torch.cat([edges, words >> torch.arange(640) % 64])
+    assert_compiles_right(lambda x: (x.double(), 1 / x.double()), whole, rtol=0, atol=0)

@@ -105,7 +105,16 @@ class Value:
             return self.builder.value(f"freeze {self.convert('fptosi', kind)}", kind, self.lanes)
         if self.is_float:
             return self.convert("fpext" if widens else "fptrunc", kind)
+        if (self.kind, kind) == ("i64", "double") and self.lanes > 1 and not self.builder.converts_vectors:
+            return self._double_from_halves()
         return self.convert("sitofp" if kind in _FLOATS else "sext" if widens else "trunc", kind)
+
+    def _double_from_halves(self) -> Value:
+        """Each half becomes the low bits of a large double. Only their sum is rounded, as `sitofp` would."""
+        high = self.apply("shift_right", 32).apply("and", 2**32 - 1).apply("xor", 0x4530000080000000)
+        low = self.apply("and", 2**32 - 1).apply("or", 0x4330000000000000)
+        offset = 2.0**84 + 2.0**63 + 2.0**52
+        return high.convert("bitcast", "double") - offset + low.convert("bitcast", "double")
 
     def lane(self, place: int) -> Value:
         return (
@@ -133,7 +142,9 @@ class Value:
 class Builder:
     """The body of one function. `cost` counts instructions, each times how often it will run."""
 
-    def __init__(self) -> None:
+    def __init__(self, converts_vectors: bool) -> None:
+        #: Whether the processor turns a vector of 64-bit integers into doubles, and not lane by lane.
+        self.converts_vectors = converts_vectors
         self.entry: list[str] = []
         self.lines: list[str] = []
         self.declarations: dict[str, str] = {}

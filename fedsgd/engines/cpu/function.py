@@ -25,7 +25,7 @@ class Function:
     """`text` defines `i32 kernel(inputs, constants, scratch, first_run, end_run)`: 0, or a failure's code."""
 
     def __init__(self, graph: Graph, memory: Memory, vector_bytes: int, runs_per_thread: int) -> None:
-        self.builder, self.plan, self.interface = Builder(), Plan(graph), Interface()
+        self.builder, self.plan, self.interface = Builder(vector_bytes == 64), Plan(graph), Interface()
         self._statements, self._memory = Statements(self.builder, vector_bytes), memory
         self._root = graph.root
         self._varying: set[Node] = set()
