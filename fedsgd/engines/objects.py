@@ -12,7 +12,7 @@ import weakref
 from collections import deque
 from numbers import Number as PlainNumber
 from pathlib import PurePath
-from typing import Any
+from typing import Any, ParamSpec, TypeAliasType, TypeVar, TypeVarTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ _VALUES = (PlainNumber, str, bytes, range, frozenset, enum.Enum, PurePath, np.ge
 _VALUES += (type(None), type(...), sentinel, slice, torch.dtype, torch.device, torch.Size)  # type: ignore[assignment]
 _FIXED = (type, types.ModuleType, logging.Logger, np.ufunc, types.MethodDescriptorType, types.GenericAlias)
 _FIXED += (types.GetSetDescriptorType, types.MemberDescriptorType, types.WrapperDescriptorType)  # type: ignore[assignment]
+_FIXED += (TypeVar, ParamSpec, TypeVarTuple, TypeAliasType)  # type: ignore[assignment]
 _WRAPPED = {
     types.MethodType: ("__self__", "__func__"),
     types.BuiltinFunctionType: ("__self__",),
