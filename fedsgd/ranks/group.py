@@ -5,9 +5,11 @@ exchange, so the others stop with that error and never wait for it.
 """
 
 import io
+import os
+import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -89,8 +91,23 @@ class Apart(Ranks):
         self._pulse.is_halted = True
 
 
+@contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Threads that start inside do not push another off its core when they wake.
+
+    With all cores busy, gloo's would otherwise spin for milliseconds on a lock that the other one holds.
+    """
+    with ExitStack() as stack:
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with suppress(OSError):  # A sandbox may forbid it.
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
 def _group_of_all(backend: str, timeout: timedelta | None = None) -> dist.ProcessGroup:
-    group = dist.new_group(backend=backend, timeout=timeout)
+    with _starting_patient_threads():
+        group = dist.new_group(backend=backend, timeout=timeout)
     assert isinstance(group, dist.ProcessGroup)  # Only a process that is left out gets none.
     return group
 

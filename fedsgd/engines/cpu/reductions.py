@@ -39,7 +39,9 @@ class Reduction:
             self._operand.size >= _FEWEST_TILED_TERMS
             and _operations(frames[0].plan, self._operand) <= _MOST_TILED_OPERATIONS
         )
-        self._rows = registers * 3 // 4 // GROUP  # The other registers hold the factors.
+        # Beside the totals, the registers hold a factor for each column, and one for the row.
+        self._columns = GROUP if registers > 16 else 2
+        self._rows = registers * 3 // 4 // self._columns
 
     def write(self, axis: int | None) -> None:
         """The lanes run along this axis of `shape`."""
@@ -73,7 +75,7 @@ class Reduction:
         down = others[-1:] if self._is_tiled else []
         block = [size if other in down else 1 for other, size in enumerate(shape)]
         rest = [size // rows for size, rows in zip(shape, block, strict=True)]
-        for group in vector_groups(builder, rest, axis, self._width):
+        for group in vector_groups(builder, rest, axis, self._width, self._columns if down else GROUP):
             for rows in tiles(builder, block, [self._rows] * len(block)):
                 outputs = [
                     (
@@ -94,7 +96,7 @@ class Reduction:
     def _within_outputs(self, axis: int) -> None:
         """The lanes share the terms of one output, and are combined at the end."""
         shape = self._node.shape
-        last = [self._rows, GROUP][2 - min(2, len(shape)) :] if self._is_tiled else []
+        last = [self._rows, self._columns][2 - min(2, len(shape)) :] if self._is_tiled else []
         for tile in tiles(self._builder, shape, [1] * (len(shape) - len(last)) + last):
             # A lone output takes several totals, so that its sums do not wait for each other.
             slots = 1 if last else GROUP * (2 if self._reduced[axis] >= _LONG_SUM * self._width else 1)
