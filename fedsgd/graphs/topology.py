@@ -15,9 +15,10 @@ from fedsgd.graphs.families import FAMILIES, NAMED, RANDOM, Phases
 from fedsgd.graphs.files import is_table, read_graph
 from fedsgd.parts import called_with, wants
 
-type Graph = str | Path | nx.Graph
+# Not `type` statements: the command line would then take a list of graphs for one name.
+Graph = str | Path | nx.Graph
 #: One graph, or several that are taken in turn.
-type Graphs = Graph | Sequence[Graph]
+Graphs = Graph | Sequence[Graph]
 
 _NAMES = (*NAMED, *FAMILIES)
 _DRAWN_LINKS = 2_000_000  # How long the search for a connected random graph goes on.
