@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import networkx as nx
 import numpy as np
@@ -16,9 +16,9 @@ from fedsgd.graphs.files import is_table, read_graph
 from fedsgd.parts import called_with, wants
 
 # Not `type` statements: the command line would then take a list of graphs for one name.
-Graph = str | Path | nx.Graph
+Graph: TypeAlias = str | Path | nx.Graph  # noqa: UP040
 #: One graph, or several that are taken in turn.
-Graphs = Graph | Sequence[Graph]
+Graphs: TypeAlias = Graph | Sequence[Graph]  # noqa: UP040
 
 _NAMES = (*NAMED, *FAMILIES)
 _DRAWN_LINKS = 2_000_000  # How long the search for a connected random graph goes on.
