@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from fedsgd import Experiment
 from fedsgd.datamodules import SyntheticLinear
-from fedsgd.engines import draw, each, loop
+from fedsgd.engines import Table, draw, each, loop
 from fedsgd.engines.cpu import jit
+from fedsgd.engines.primitives import machine
 from fedsgd.errors import FedSGDError
 from fedsgd.models import LinearRegression
 from fedsgd.optim import GradientDescent
@@ -147,3 +148,19 @@ def test_integers_of_any_size_round_to_the_nearest_double(vector_bytes, monkeypa
     edges = torch.tensor([0, -1, 2**31, -(2**32), 2**53 + 1, 2**53 + 3, -(2**53) - 1, 2**63 - 1, -(2**63)])
     whole = torch.cat([edges, words >> torch.arange(640) % 64])
     assert_compiles_right(lambda x: (x.double(), 1 / x.double()), whole, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("runs", "threads"), [(2, 2), (7, 3), (34, 2), (1001, 3)])
+def test_threads_do_each_run_once_and_report_the_first_failure(runs, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    total = Table("total", 1)
+
+    def program(failing):
+        run = machine().require(machine().run, (machine().run != runs - 1) | ~failing, "it is the last")
+        total.write(0, total.read(0) + machine().require(run + 1, (run != 0) | ~failing, "it is the first"))
+        return total.read(0)
+
+    total.write(0, torch.tensor(0))
+    assert run_on("fused", program, torch.tensor(False), runs=runs).tolist() == [*range(1, runs + 1)]
+    with pytest.raises(FedSGDError, match="it is the first"):
+        run_on("fused", program, torch.tensor(True), runs=runs)

@@ -36,8 +36,8 @@ class Function:
             self._turns(frames, [first + index for index in indices])
 
         has_each = any(node.op == "each" and is_repeated(node) for node in graph.root.walk())
-        together = 1 if has_each else self._side_by_side(graph.root, runs_per_thread)
-        self._in_groups(end - first, together, runs)
+        self.runs_together = 1 if has_each else self._side_by_side(graph.root, runs_per_thread)
+        self._in_groups(end - first, self.runs_together, runs)
         self.text = self._module(vector_bytes)
 
     def _side_by_side(self, region: Region, count: int) -> int:

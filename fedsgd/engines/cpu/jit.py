@@ -5,8 +5,10 @@ import ctypes
 import hashlib
 import os
 import tempfile
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+from itertools import pairwise
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -20,6 +22,8 @@ from fedsgd.engines.primitives import Column, Memory
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3, ctypes.c_int64, ctypes.c_int64)
 _DIGEST_BYTES = hashlib.sha256().digest_size
+# For each thread. Whichever is free takes the next, so that a slow or busy core holds up no other.
+_SHARES = 16
 
 
 def host_processor() -> tuple[str, str]:
@@ -80,10 +84,15 @@ class Kernel:
     """The compiled program, bound to its tables. A call shares the runs out among `threads` threads."""
 
     def __init__(self, graph: Graph, memory: Memory, threads: int) -> None:
-        self._bounds = [memory.runs * thread // threads for thread in range(threads + 1)]
         processor = host_processor()
         function = Function(graph, memory, _vector_bytes(processor[1]), memory.runs // threads)
-        self.text, self._interface = function.text, function.interface
+        self.text, self._interface, self._threads = function.text, function.interface, threads
+        groups = -(-memory.runs // function.runs_together)
+        shares = min(groups, _SHARES * threads) if threads > 1 else 1
+        starts = (function.runs_together * (groups * share // shares) for share in range(shares))
+        # Neighbouring runs share cache lines, so they are kept apart in time.
+        numbered = enumerate(pairwise([*starts, memory.runs]))
+        self._shares = sorted(numbered, key=lambda share: share[0] % -(-shares // threads))
         checks.fits_in_memory(
             "The working values of one step",
             self._interface.scratch_bytes,
@@ -98,12 +107,19 @@ class Kernel:
         self._constants = self._interface.constant_values()
 
     def __call__(self) -> None:
-        if len(self._bounds) == 2:
-            return self._advance(*self._bounds)
-        with ThreadPoolExecutor(len(self._bounds) - 1) as pool:
-            list(pool.map(self._advance, self._bounds, self._bounds[1:]))
+        codes, left = [0] * len(self._shares), deque(self._shares)
 
-    def _advance(self, first_run: int, end_run: int) -> None:
-        scratch = torch.empty(self._interface.scratch_bytes, dtype=torch.uint8)
-        pointers = self._addresses.data_ptr(), self._constants.data_ptr(), scratch.data_ptr()
-        self._interface.check(self._call(*pointers, first_run, end_run))
+        def work(_: int = 0) -> None:
+            scratch = torch.empty(self._interface.scratch_bytes, dtype=torch.uint8)
+            pointers = self._addresses.data_ptr(), self._constants.data_ptr(), scratch.data_ptr()
+            with contextlib.suppress(IndexError):  # None is left.
+                while True:
+                    place, runs = left.popleft()
+                    codes[place] = self._call(*pointers, *runs)
+
+        if self._threads == 1:
+            work()
+        else:
+            with ThreadPoolExecutor(self._threads) as pool:
+                list(pool.map(work, range(self._threads)))
+        self._interface.check(next(filter(None, codes), 0))

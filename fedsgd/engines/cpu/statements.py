@@ -12,6 +12,7 @@ from fedsgd.engines.ir import Node, Shape, dense_strides, unshaped
 from fedsgd.engines.places import Place, Position, combine
 
 _LITTLE_WORK = 30  # Instructions.
+_FEWEST_LANES = 6  # Fewer indices are found sooner one by one.
 
 
 class Statements:
@@ -107,7 +108,7 @@ class Statements:
         if is_shared and not node.dtype.is_floating_point:
             with self.builder.rehearsal():
                 Lanes(frames[0], 1).evaluate(node, place)
-            is_shared = self.builder.cost > _LITTLE_WORK
+            is_shared = self.builder.cost > _LITTLE_WORK and len(frames) >= _FEWEST_LANES
         if is_shared:
             value = Turns(frames, varying).evaluate(node, place)
         for lane, frame in enumerate(frames):
