@@ -1,6 +1,7 @@
 """A safe step size for a problem, from its curvature and its gradients at the starting point."""
 
 import math
+import statistics
 
 import torch
 from torch import Tensor
@@ -86,7 +87,8 @@ def safe_step_size(
     smoothness = curvature + worst_rows * max(0.0, steepest - curvature)
 
     singles = (Curvature(samples.on_rows(row[None]), w).gradient for row in samples.spread_rows(48))
-    row_noise = torch.stack([(single - whole.gradient).square().sum() for single in singles]).mean().item()
+    # As Python numbers: small tensors among the large ones would stop the allocator from reusing those.
+    row_noise = statistics.fmean((single - whole.gradient).square().sum().item() for single in singles)
     is_kinked = curvature <= 1.001 * risk.model.l2
     noise = math.sqrt(variance * row_noise + is_kinked * slope**2)
     distance = min(reach, 2 * abs(whole.value) / slope) if slope else reach

@@ -20,6 +20,7 @@ from fedsgd.training.curves import Curves
 from fedsgd.training.division import adopt_first_start, divide
 from fedsgd.training.engine_choice import Watched
 from fedsgd.training.forecast import PREDICTED, Forecast
+from fedsgd.training.heap import trim_heap
 from fedsgd.training.learner import Fault, StreamLearner
 from fedsgd.training.metrics import with_buffers
 from fedsgd.training.recipe import Recipe
@@ -32,7 +33,7 @@ _BLOCK_SECONDS = 0.5
 _GROUP_SECONDS, _FEWEST_GROUPS = 0.05, 10
 _GROUP_BYTES = 2**22  # Metrics on more weights than this would miss the caches, and wait for fresh pages.
 _EAGER_BLOCK_UPDATES = 300
-_SNAPSHOT_BYTES = 2**26
+_SNAPSHOT_BYTES, _LARGE_MODEL_BYTES = 2**26, 2**20
 _DIVERGED = 1e10  # Times the size that sound weights could have.
 
 
@@ -82,8 +83,12 @@ class Simulation:
             "norm_limit": _DIVERGED * self._weight_scale() * math.sqrt(self._models),
             "most_stops": min(max(2, _SNAPSHOT_BYTES // snapshot_bytes), 128),
         }
-        compiling = time.perf_counter()
+        compiling, is_large = time.perf_counter(), model_bytes > _LARGE_MODEL_BYTES
+        if is_large:
+            trim_heap()
         self.share, self.program, self.engine = divide(steps, recipe, ranks, self.watched(), self.notes)
+        if is_large:
+            trim_heap()
         self.seconds = {
             "setup": compiling - started,
             "compile": time.perf_counter() - compiling,
