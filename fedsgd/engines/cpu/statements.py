@@ -104,11 +104,12 @@ class Statements:
         Those come from addresses and go into addresses, and moving them through lanes would cost more.
         """
         place = (Place(),) * len(node.shape)
-        is_shared = len(frames) > 1 and node.size == 1
-        if is_shared and not node.dtype.is_floating_point:
+        is_real = node.dtype.is_floating_point
+        is_shared = node.size == 1 and len(frames) >= (2 if is_real else _FEWEST_LANES)
+        if is_shared and not is_real:
             with self.builder.rehearsal():
                 Lanes(frames[0], 1).evaluate(node, place)
-            is_shared = self.builder.cost > _LITTLE_WORK and len(frames) >= _FEWEST_LANES
+            is_shared = self.builder.cost > _LITTLE_WORK
         if is_shared:
             value = Turns(frames, varying).evaluate(node, place)
         for lane, frame in enumerate(frames):
