@@ -76,6 +76,12 @@ class Node:
     def __or__(self, other: Node | float) -> Node:
         return self.apply("or", other)
 
+    def __xor__(self, other: Node | float) -> Node:
+        return self.apply("xor", other)
+
+    def __rshift__(self, other: Node | float) -> Node:
+        return self.apply("shift_right", other)
+
     def where(self, then: Node, otherwise: Node | float) -> Node:
         return self.graph.pointwise("where", self, then, self.graph.cast(otherwise, then.dtype))
 
@@ -179,7 +185,8 @@ def neutral_element(reduction: str, dtype: torch.dtype) -> float:
     return torch.iinfo(dtype).max if reduction == "min" else torch.iinfo(dtype).min
 
 
-def coordinates(base: Shape, shape: Shape, strides: Shape, offset: int) -> list[Shape] | None:
+@lru_cache(maxsize=4096)
+def coordinates(base: Shape, shape: Shape, strides: Shape, offset: int) -> tuple[Shape, ...] | None:
     """A view's offset and strides as indices of its base, or None if a step can cross a dimension."""
     places = dense_strides(base)
 
@@ -193,7 +200,7 @@ def coordinates(base: Shape, shape: Shape, strides: Shape, offset: int) -> list[
             >= limit
         ):
             return None
-    return [start, *steps]
+    return start, *steps
 
 
 def _dot(left: Shape, right: Shape) -> int:
@@ -266,6 +273,8 @@ class Graph:
 
     def view(self, base: Node, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Node:
         shape = tuple(shape)
+        if not (shape or base.shape or base.op == "view"):  # Most of a trace is scalars.
+            return base
         strides = tuple(stride * (size != 1) for size, stride in zip(shape, strides, strict=True))
         if is_reshape(base):
             base = base.args[0]
@@ -305,6 +314,8 @@ class Graph:
             return self.broadcast(operands[1], shape)
         operands = tuple(self._own_constant(operand, name, operands) for operand in operands)
         dtype = dtype or (torch.bool if name in COMPARISONS else operands[name == "where"].dtype)
+        if not shape:
+            return self.add("pointwise", [self.reshape(x, ()) for x in operands], (), dtype, (name, *extra))
         # Compute only along the dimensions where an operand varies, and repeat the result.
         operands = tuple(self.broadcast(operand, shape) for operand in operands)
         strides = [x.detail[0] if x.op == "view" else dense_strides(shape) for x in operands]
@@ -382,6 +393,7 @@ class Graph:
         return index.require(inside, f"an index is out of range for a dimension of size {size}")
 
 
+@lru_cache(maxsize=4096)
 def broadcast_shapes(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     return tuple(map(max, zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)))

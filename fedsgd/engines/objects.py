@@ -4,6 +4,7 @@ import contextlib
 import enum
 import functools
 import logging
+import operator
 import pickle
 import random
 import re
@@ -19,7 +20,6 @@ import torch
 
 from fedsgd.engines.recorder import untraced
 from fedsgd.engines.refusal import Untraceable
-from fedsgd.engines.scalars import Number
 
 Members = dict[Any, Any]
 
@@ -49,9 +49,18 @@ _SAMPLED_ABOVE = 2**18
 _RECURRENT_CACHES = ("_flat_weights", "_flat_weight_refs")
 
 
+# Each block looks at all watched objects again, so what depends only on the type is worked out once.
+_for_each_type = functools.lru_cache(maxsize=1024)
+
+
+@_for_each_type
+def _is_value_type(kind: type) -> bool:
+    return issubclass(kind, _VALUES)
+
+
 def is_value(item: Any) -> bool:
     """Whether the item cannot change, and compares by what it holds."""
-    return isinstance(item, _VALUES) and type(item) is not Number
+    return _is_value_type(type(item))
 
 
 def same(left: Any, right: Any) -> bool:
@@ -62,13 +71,14 @@ def _sample(array: np.ndarray) -> np.flatiter | np.ndarray:
     return array.flat[:: 1 + array.size // _SAMPLED_ABOVE]
 
 
-def _slots(item: Any) -> dict[str, Any]:
-    return {
-        name: slot
-        for cls in type(item).__mro__
+@_for_each_type
+def _slots(kind: type) -> list[str]:
+    return [
+        name
+        for cls in kind.__mro__
         for name, slot in vars(cls).items()
         if "__slots__" in vars(cls) and isinstance(slot, types.MemberDescriptorType)
-    }
+    ]
 
 
 def members(item: Any) -> Members:
@@ -116,7 +126,7 @@ def _contents(item: Any) -> Members:
         if isinstance(item, kind):
             with untraced():
                 return {"random state": pickle.dumps(get_state(item))}
-    slots = _slots(item)
+    slots = _slots(type(item))
     if not slots and not hasattr(item, "__dict__"):
         raise Untraceable(f"it uses a {type(item).__name__}, whose state cannot be seen")
     caches = _RECURRENT_CACHES if isinstance(item, torch.nn.RNNBase) else ()
@@ -159,5 +169,7 @@ def refill(item: Any, contents: Members) -> None:
 
 def differences(before: Members, after: Members) -> list[Any]:
     """The keys whose values were added, removed or replaced."""
+    if before.keys() == after.keys() and all(map(operator.is_, before.values(), map(after.get, before))):
+        return []
     changed = [key for key, old in before.items() if key not in after or not same(old, after[key])]
     return changed + [key for key in after if key not in before]

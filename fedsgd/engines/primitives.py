@@ -111,6 +111,10 @@ class Machine:
     def require(self, value: Tensor, condition: Tensor, message: str) -> Tensor:
         return required(value, condition, message)
 
+    def by_operators(self, function: Callable[[Any], Any], value: Tensor) -> Tensor:
+        """`function(value)`, where the function uses only operators that `ir.Node` has too."""
+        return function(value)
+
     def note_non_zeros(self, matrix: Tensor, starts: Tensor, ends: Tensor, *entries: Tensor) -> None:
         """A hint that the matrix is made of these rows of a CSR matrix's columns and numbers."""
 

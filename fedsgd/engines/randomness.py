@@ -2,8 +2,7 @@
 
 The generator is SplitMix64 (Steele, Lea and Flood, 2014), whose n-th output is a hash of
 seed + n·γ. Each coordinate in turn picks one output, which seeds the generator of the next.
-It is written once, in operations that Python integers and int64 tensors share, and the fused
-engine compiles it like any other PyTorch code.
+It is written once, in operators that Python integers, int64 tensors and the nodes of a trace share.
 """
 
 import hashlib
@@ -29,12 +28,16 @@ def _top_bits(word: Any, bits: int) -> Any:
     return (word >> (64 - bits)) & (2**bits - 1)
 
 
-def splitmix(seed: Any, position: Any) -> Any:
-    """Output number `position`, from 0, of SplitMix64, as a signed 64-bit integer."""
-    word = _wrap(seed + _wrap((position + 1) * _wrap(0x9E3779B97F4A7C15)))
+def _mixed(word: Any) -> Any:
     word = _wrap((word ^ _top_bits(word, 34)) * _wrap(0xBF58476D1CE4E5B9))
     word = _wrap((word ^ _top_bits(word, 37)) * _wrap(0x94D049BB133111EB))
     return word ^ _top_bits(word, 33)
+
+
+def splitmix(seed: Any, position: Any) -> Any:
+    """Output number `position`, from 0, of SplitMix64, as a signed 64-bit integer."""
+    word = _wrap(seed + _wrap((position + 1) * _wrap(0x9E3779B97F4A7C15)))
+    return machine().by_operators(_mixed, word) if isinstance(word, Tensor) else _mixed(word)
 
 
 def _number(label: str) -> int:

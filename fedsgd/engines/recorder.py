@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch._decomp import core_aten_decompositions, get_decompositions
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedsgd.engines import trees
 from fedsgd.engines.ir import Graph, Node, Region
@@ -55,10 +55,16 @@ def _arity(name: str) -> int:
     return 99 if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(parameters) - 2
 
 
+@cache
+def _defaults(func: Any) -> dict[str, Any]:
+    """The operation's arguments in their order. torch builds its schema anew at each reading."""
+    return {entry.name: entry.default_value for entry in func._schema.arguments}
+
+
 @contextmanager
 def untraced() -> Iterator[None]:
     """Run torch operations for real in the middle of a trace."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         yield
 
 
@@ -125,14 +131,14 @@ class DispatchMode(TorchDispatchMode):
     def arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """All of the operation's arguments by name, in their order and with their defaults."""
         return {
-            entry.name: args[place] if place < len(args) else kwargs.get(entry.name, entry.default_value)
-            for place, entry in enumerate(func._schema.arguments)
+            name: args[place] if place < len(args) else kwargs.get(name, default)
+            for place, (name, default) in enumerate(_defaults(func).items())
         }
 
 
 @dataclass
 class _Storage:
-    owner: Tensor  # Held so that the storage's address is not reused during the trace.
+    owner: torch.UntypedStorage  # Held so that its address is not reused during the trace.
     born: Region | None  # None: it existed before the trace.
     node: Node | None = None  # None: the real contents are the value.
     write_back: Callable[[], Any] | None = None
@@ -148,7 +154,8 @@ class Recorder(DispatchMode):
     def __init__(self, filler: float) -> None:
         """Real placeholders hold `filler`. Two traces with unlike fillers differ if one leaks into Python."""
         super().__init__()
-        self._filler = filler
+        with untraced():  # By whether the placeholder is real.
+            self._fillers = torch.tensor(filler > 0), torch.tensor(filler, dtype=torch.float64)
         self.graph = Graph()
         self._storages: dict[int, _Storage] = {}
         self._memories: dict[tuple[int, torch.dtype], Tensor] = {}
@@ -156,8 +163,8 @@ class Recorder(DispatchMode):
     def _storage(self, tensor: Tensor, born: Region | None = None) -> _Storage:
         key = storage_id(tensor)
         if key not in self._storages:
-            with untraced():
-                self._storages[key] = _Storage(tensor.detach(), born)
+            with torch._C.DisableTorchFunction():
+                self._storages[key] = _Storage(tensor.untyped_storage(), born)
         return self._storages[key]
 
     def is_traced(self, tensor: Tensor) -> bool:
@@ -230,11 +237,10 @@ class Recorder(DispatchMode):
         """Make `node` the value of a tensor that fills its storage."""
         if tensor.dtype not in self.dtypes or not tensor.is_cpu:
             raise Untraceable(f"it makes a {tensor.dtype} tensor on {tensor.device}")
-        order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
+        order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
         node = self.graph.broadcast(self.graph.cast(node, tensor.dtype), tuple(tensor.shape))
         self._storage(tensor, self.graph.region).node = self.graph.permute(node, order)
-        filler = self._filler if tensor.is_floating_point() else self._filler > 0
-        tensor.detach().copy_(torch.tensor(filler, dtype=torch.float64))
+        tensor.detach().copy_(self._fillers[tensor.is_floating_point()])
         return tensor
 
     def _assign(self, target: Tensor, source: Tensor) -> Tensor:
@@ -323,13 +329,13 @@ class Recorder(DispatchMode):
         return self._assign(target, value)
 
     def _lower(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        schema, values = func._schema.arguments, list(self.arguments(func, args, kwargs).values())
-        for entry, value in list(zip(schema, values, strict=True))[_arity(name) :]:
-            if value != entry.default_value:
-                raise Untraceable(f"the fused engine has no rule for {name} with {entry.name}={value}")
+        given = list(self.arguments(func, args, kwargs).items())
+        for key, value in given[_arity(name) :]:
+            if value != _defaults(func)[key]:
+                raise Untraceable(f"the fused engine has no rule for {name} with {key}={value}")
         operands = [
             trees.map_tree(lambda _, x: self._node(x) if isinstance(x, Tensor) else x, value)
-            for value in values[: _arity(name)]
+            for _, value in given[: _arity(name)]
         ]
         examples = [self._example(x, 0) for x in args]
         if name in _DIVISIONS:

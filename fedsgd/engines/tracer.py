@@ -131,6 +131,12 @@ class Tracer(Machine):
     def require(self, value: Tensor, condition: Tensor, message: str) -> Tensor:
         return self.recorder.placeholder(self.node(value).require(self.node(condition), message))
 
+    def by_operators(self, function: Callable[[Any], Any], value: Tensor) -> Tensor:
+        """Recording through torch takes several times as long, and hashing is a large part of each trace."""
+        if not self.recorder.is_traced(value):
+            return function(value)
+        return self.recorder.placeholder(function(self.node(value)))
+
     def note_non_zeros(self, matrix: Tensor, starts: Tensor, ends: Tensor, *entries: Tensor) -> None:
         if (node := self.node(matrix)).op == "scatter":
             self.graph.non_zeros[node] = NonZeros(
