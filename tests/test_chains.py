@@ -92,6 +92,14 @@ def test_large_chains_agree_with_dense_powers(matrix):
     )
 
 
+def test_the_slowest_start_is_found_wherever_it_is_listed():
+    """The first states lie in the middle of a path, from where a walk mixes soonest."""
+    order = np.roll(np.arange(600), 300)
+    dense = walk(nx.path_graph(600)).toarray()[np.ix_(order, order)]
+    time = chains.mixing_time(dense)
+    assert distance_after(dense, time) <= 0.25 < distance_after(dense, time - 1)
+
+
 def test_a_ring_of_5000():
     matrix = walk(nx.cycle_graph(5000))
     assert chains.spectral_gap(matrix) == pytest.approx((1 - math.cos(2 * math.pi / 5000)) / 2, rel=1e-6)

@@ -16,6 +16,7 @@ _POWERS_UP_TO = 500  # States.
 _FAST = 150  # Steps. A chain that mixes so soon is simply followed from every start.
 _STEPWISE_WORK = 2e11  # Steps × entries × states.
 _BLOCK = 128
+_SUSPECTS = 16
 _DISTANCES = np.r_[0.25, np.logspace(-0.75, -10, 38)]
 
 
@@ -113,19 +114,25 @@ def _by_modes(chain: Chain, epsilon: float, count: int) -> int | None:
     slowest = abs(values).max()
 
     def unmixed(starts: np.ndarray, steps: int) -> np.ndarray:
+        """The farthest first."""
         alive = abs(values) ** steps > 1e-14 * epsilon * root.min()
         right = (vectors[:, alive] * values[alive] ** steps).T * root
         blocks = np.array_split(starts, math.ceil(len(starts) / _BLOCK))
         gaps = np.concatenate([abs(vectors[block][:, alive] @ right).sum(1) for block in blocks])
-        return starts[gaps / (2 * root[starts]) > epsilon]
+        distances = gaps / (2 * root[starts])
+        return starts[np.argsort(-distances)[: np.count_nonzero(distances > epsilon)]]
 
     lower, upper = _reversible_bounds(1 - slowest, chain.stationary.min(), epsilon)
-    low, high, starts = max(0, int(lower) - 1), int(upper), np.arange(chain.states)
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high, starts = (
-            (middle, high, left) if len(left := unmixed(starts, middle)) else (low, middle, starts)
-        )
+    low, starts = max(0, int(lower) - 1), np.arange(chain.states)
+    while True:
+        # A few suspects give a time, which one pass over all starts then confirms or refutes.
+        suspects, high = starts[:_SUSPECTS], int(upper)
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if len(unmixed(suspects, middle)) else (low, middle)
+        if high == int(upper) or not len(starts := unmixed(starts, high)):
+            break
+        low = high
     return high if abs(values).min() ** low / root.min() < 1e-7 * epsilon else None
 
 

@@ -4,13 +4,13 @@ import contextlib
 import enum
 import functools
 import logging
-import operator
 import pickle
 import random
 import re
 import types
 import weakref
 from collections import deque
+from collections.abc import Callable, Sequence
 from numbers import Number as PlainNumber
 from pathlib import PurePath
 from typing import Any, ParamSpec, TypeAliasType, TypeVar, TypeVarTuple
@@ -22,6 +22,7 @@ from fedsgd.engines.recorder import untraced
 from fedsgd.engines.refusal import Untraceable
 
 Members = dict[Any, Any]
+Opener = Callable[[Any], Members]
 
 _VALUES = (PlainNumber, str, bytes, range, frozenset, enum.Enum, PurePath, np.generic, np.dtype, re.Pattern)
 _VALUES += (type(None), type(...), sentinel, slice, torch.dtype, torch.device, torch.Size)  # type: ignore[assignment]
@@ -44,6 +45,7 @@ _GENERATORS: dict[type, Any] = {
     np.random.BitGenerator: (lambda g: g.state, lambda g, state: setattr(g, "state", state)),
     torch.Generator: (lambda g: g.get_state().numpy(), lambda g, state: g.set_state(torch.from_numpy(state))),
 }
+_CONTAINERS = (dict, list, deque, set, torch.Tensor)  # Their subclasses may have attributes too.
 _SAMPLED_ABOVE = 2**18
 # torch's recurrent layers list their parameters here, and renew the lists whenever those are replaced.
 _RECURRENT_CACHES = ("_flat_weights", "_flat_weight_refs")
@@ -71,69 +73,102 @@ def _sample(array: np.ndarray) -> np.flatiter | np.ndarray:
     return array.flat[:: 1 + array.size // _SAMPLED_ABOVE]
 
 
+def _of_array(array: np.ndarray) -> Members:
+    if array.dtype == object:
+        return _attributes((), (), array)
+    return {"contents": np.asarray(_sample(array)).tobytes()}
+
+
+def _of_tensor(tensor: torch.Tensor) -> Members:
+    with untraced():
+        if tensor.requires_grad:  # Its values are the step's own state.
+            return {"grad": tensor.grad if tensor.is_leaf else None}
+        return _of_array(tensor.numpy())
+
+
+def _of_function(function: types.FunctionType) -> Members:
+    return {
+        **dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)),
+        "defaults": function.__defaults__,
+        "keywords": function.__kwdefaults__,
+        "attributes": vars(function),
+    }
+
+
+def _of_cell(cell: types.CellType) -> Members:
+    with contextlib.suppress(ValueError):
+        return {"value": cell.cell_contents}
+    return {}
+
+
+def _of_generator(get_state: Callable[[Any], Any], generator: Any) -> Members:
+    with untraced():
+        return {"random state": pickle.dumps(get_state(generator))}
+
+
+def _named(names: Sequence[str], item: Any) -> Members:
+    return {name: getattr(item, name) for name in names}
+
+
+def _refuse_stream(item: Any) -> Members:
+    raise Untraceable(f"it uses a {type(item).__name__}, which moves on in Python at each use")
+
+
+def _attributes(slots: Sequence[str], left_out: Sequence[str], item: Any) -> Members:
+    if not slots and not hasattr(item, "__dict__"):
+        raise Untraceable(f"it uses a {type(item).__name__}, whose state cannot be seen")
+    found = {name: getattr(item, name) for name in slots if hasattr(item, name)}
+    found.update(getattr(item, "__dict__", ()))
+    for name in left_out:
+        found.pop(name, None)
+    return found
+
+
+# The first that fits a type opens it.
+_OPENERS: dict[Any, Opener] = {
+    (*_VALUES, *_FIXED): lambda _: {},
+    (dict, frozendict): dict,
+    (list, tuple, deque): lambda items: dict(enumerate(items)),
+    set: lambda items: {"members": frozenset(items)},
+    np.ndarray: _of_array,
+    torch.Tensor: _of_tensor,
+    types.FunctionType: _of_function,
+    types.CellType: _of_cell,
+    weakref.ref: lambda reference: {"target": reference()},
+    **{kind: functools.partial(_named, names) for kind, names in _WRAPPED.items()},
+    random.SystemRandom: _refuse_stream,
+    **{kind: functools.partial(_of_generator, get_state) for kind, (get_state, _) in _GENERATORS.items()},
+}
+
+
 @_for_each_type
-def _slots(kind: type) -> list[str]:
-    return [
+def _opener(kind: type) -> Opener:
+    if kind is object:
+        return lambda _: {}
+    for kinds, opener in _OPENERS.items():
+        if issubclass(kind, kinds):
+            return opener
+    if hasattr(kind, "__next__"):
+        return _refuse_stream
+    slots = [
         name
         for cls in kind.__mro__
         for name, slot in vars(cls).items()
         if "__slots__" in vars(cls) and isinstance(slot, types.MemberDescriptorType)
     ]
+    return functools.partial(_attributes, slots, _RECURRENT_CACHES * issubclass(kind, torch.nn.RNNBase))
+
+
+def _contents(item: Any) -> Members:
+    return _opener(type(item))(item)
 
 
 def members(item: Any) -> Members:
     """What the item holds, by name or position. Refuses an item whose state cannot be seen."""
-    is_container = isinstance(item, dict | list | deque | set | torch.Tensor)
-    return _contents(item) | ({"__dict__": vars(item)} if is_container and hasattr(item, "__dict__") else {})
-
-
-def _contents(item: Any) -> Members:
-    if is_value(item) or isinstance(item, _FIXED) or type(item) is object:
-        return {}
-    if isinstance(item, dict | frozendict):
-        return dict(item)
-    if isinstance(item, list | tuple | deque):
-        return dict(enumerate(item))
-    if isinstance(item, set):
-        return {"members": frozenset(item)}
-    if isinstance(item, np.ndarray) and item.dtype != object:
-        return {"contents": np.asarray(_sample(item)).tobytes()}
-    if isinstance(item, torch.Tensor):
-        with untraced():
-            if item.requires_grad:  # Its values are the step's own state.
-                return {"grad": item.grad if item.is_leaf else None}
-            return _contents(item.numpy())
-    if isinstance(item, types.FunctionType):
-        cells = dict(zip(item.__code__.co_freevars, item.__closure__ or (), strict=True))
-        return {
-            **cells,
-            "defaults": item.__defaults__,
-            "keywords": item.__kwdefaults__,
-            "attributes": vars(item),
-        }
-    if isinstance(item, types.CellType):
-        with contextlib.suppress(ValueError):
-            return {"value": item.cell_contents}
-        return {}
-    if isinstance(item, weakref.ref):
-        return {"target": item()}
-    for kind, names in _WRAPPED.items():
-        if isinstance(item, kind):
-            return {name: getattr(item, name) for name in names}
-    if isinstance(item, random.SystemRandom) or hasattr(type(item), "__next__"):
-        raise Untraceable(f"it uses a {type(item).__name__}, which moves on in Python at each use")
-    for kind, (get_state, _) in _GENERATORS.items():
-        if isinstance(item, kind):
-            with untraced():
-                return {"random state": pickle.dumps(get_state(item))}
-    slots = _slots(type(item))
-    if not slots and not hasattr(item, "__dict__"):
-        raise Untraceable(f"it uses a {type(item).__name__}, whose state cannot be seen")
-    caches = _RECURRENT_CACHES if isinstance(item, torch.nn.RNNBase) else ()
-    return {
-        **{name: getattr(item, name) for name in slots if hasattr(item, name)},
-        **{name: value for name, value in getattr(item, "__dict__", {}).items() if name not in caches},
-    }
+    contents = _contents(item)
+    if isinstance(item, _CONTAINERS) and hasattr(item, "__dict__"):
+        contents["__dict__"] = vars(item)
+    return contents
 
 
 def refill(item: Any, contents: Members) -> None:
@@ -169,7 +204,5 @@ def refill(item: Any, contents: Members) -> None:
 
 def differences(before: Members, after: Members) -> list[Any]:
     """The keys whose values were added, removed or replaced."""
-    if before.keys() == after.keys() and all(map(operator.is_, before.values(), map(after.get, before))):
-        return []
     changed = [key for key, old in before.items() if key not in after or not same(old, after[key])]
     return changed + [key for key in after if key not in before]

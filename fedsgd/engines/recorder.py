@@ -8,6 +8,7 @@ Every use of torch's private interfaces is in this file.
 """
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -225,6 +226,8 @@ class Recorder(DispatchMode):
         return self._view(storage.node, tensor)
 
     def _constant(self, tensor: Tensor, fresh: bool) -> Node:
+        if not tensor.dim() and not math.isnan(number := tensor.item()):
+            return self.graph.constant(number, tensor.dtype)
         first = tensor[(0,) * tensor.dim()]
         if first == tensor[(-1,) * tensor.dim()] and (tensor == first).all():
             return self.graph.broadcast(self.graph.constant(first.item(), tensor.dtype), tuple(tensor.shape))

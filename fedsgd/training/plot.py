@@ -26,6 +26,7 @@ lazy from fedsgd.training.result import Result
 _PANEL_OF = {"test_accuracy": "accuracy", "test_loss": "risk"}
 _PANEL_OF |= {"local_test_accuracy": "accuracy", "worst_test_accuracy": "accuracy", "local_risk": "risk"}
 LABEL_WIDTH = 44
+_TICKED_DECADES = 3  # Over more, minor ticks run together, and are a third of the time to draw.
 _DASHES = {
     "exact": (0, (4, 2)),
     "approximate": (0, (5, 1.5, 1, 1.5)),
@@ -113,6 +114,9 @@ class Panel:
             axes.set_xscale("log")
         elif x in ("step", "steps", *COSTS):
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        for axis in (axes.xaxis, axes.yaxis):
+            if axis.get_scale() == "log" and np.ptp(np.log10(axis.get_view_interval())) > _TICKED_DECADES:
+                axis.minorticks_off()
         axes.set_xlabel(COSTS.get(x, x), parse_math=False)
         axes.set_ylabel(name + " (dB)" * (self.scale == "db"), parse_math=False)
         axes.grid(alpha=0.3)

@@ -22,7 +22,10 @@ _SMALL_BODY_NODES = 400
 
 
 class Function:
-    """`text` defines `i32 kernel(inputs, constants, scratch, first_run, end_run)`: 0, or a failure's code."""
+    """`text` defines `i32 kernel(inputs, constants, scratch, first_run, end_run)`: 0, or a failure's code.
+
+    A call must take whole groups of `runs_together`, unless it ends with the last run.
+    """
 
     def __init__(self, graph: Graph, memory: Memory, vector_bytes: int, runs_per_thread: int) -> None:
         self.builder, self.plan, self.interface = Builder(vector_bytes == 64), Plan(graph), Interface()
@@ -37,7 +40,7 @@ class Function:
 
         has_each = any(node.op == "each" and is_repeated(node) for node in graph.root.walk())
         self.runs_together = 1 if has_each else self._side_by_side(graph.root, runs_per_thread)
-        self._in_groups(end - first, self.runs_together, runs)
+        self._in_groups(end - first, self.runs_together, memory.runs % self.runs_together > 0, runs)
         self.text = self._module(vector_bytes)
 
     def _side_by_side(self, region: Region, count: int) -> int:
@@ -49,13 +52,15 @@ class Function:
         most = fitting[0] if fitting and len(work) <= _SMALL_BODY_NODES else 1
         return min(range(min(most, count), 0, -1), key=lambda together: sum(divmod(count, together)))
 
-    def _in_groups(self, count: Value | int, together: int, write: Callable[[list[Value]], None]) -> None:
-        """Loop over `count` turns, `together` at a time, and then over those left."""
+    def _in_groups(
+        self, count: Value | int, together: int, has_rest: bool, write: Callable[[list[Value]], None]
+    ) -> None:
+        """Loop over `count` turns, `together` at a time, and then over any that are left."""
         groups = count // together if isinstance(count, int) else count / together
         with self.builder.counting(groups) as group:
             write([group * together + place for place in range(together)])
-        if together > 1 and (left := count - groups * together):  # type: ignore[operator]
-            with self.builder.counting(left) as index:
+        if has_rest:
+            with self.builder.counting(count - groups * together) as index:  # type: ignore[operator]
                 write([index + groups * together])
 
     def _turns(self, frames: list[Frame], indices: list[Value]) -> None:
@@ -129,9 +134,11 @@ class Function:
                 self._statements.copy(frame, frame.buffer(result_of(emit)), None, emit.args[0])
         is_innermost = is_repeated(node) and not any(inner.op == "each" for inner in body.walk())
         together = self._side_by_side(body, count) if is_innermost else 1
-        self._in_groups(
-            count, together, lambda indices: self._turns([frame.inner(body) for _ in indices], indices)
-        )
+
+        def turns(indices: list[Value]) -> None:
+            self._turns([frame.inner(body) for _ in indices], indices)
+
+        self._in_groups(count, together, count % together > 0, turns)
 
     def _row(self, frame: Frame, node: Node) -> Value:
         run_stride, row_stride = self._memory[node.detail].stride()[:2]
