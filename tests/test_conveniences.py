@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import lightning
 import networkx as nx
 import numpy as np
 import pandas as pd
@@ -72,15 +73,39 @@ def test_a_part_with_state_on_self_gives_the_same_result_twice(parts):
 
 def test_a_part_shows_its_state_after_training_and_keeps_what_is_set_then():
     train(**QUICK, sampler=(sampler := Wandering()))
-    assert sampler.position == 12
+    assert (sampler.position, sampler.seen) == (12, [*range(1, 13)])
     sampler.stride = 2
     assert_same_weights(train(**QUICK, sampler=sampler), train(**QUICK, sampler=Wandering(2)))
+
+
+def test_asking_for_the_result_midway_does_not_move_a_sampler_on():
+    class Peek(lightning.Callback):
+        def on_train_batch_end(self, trainer, experiment, *_):
+            experiment.result()
+
+    peeked = train(**QUICK, sampler=Wandering(), callbacks=[Peek()])
+    assert_same_weights(peeked, train(**QUICK, sampler=Wandering()))
 
 
 def test_a_part_starts_afresh_after_a_failure():
     with pytest.raises(fedsgd.DivergenceError):
         train(**QUICK | {"optimizer": GradientDescent(lr=1e9)}, cooperation=(cooperation := Fading()))
     assert_same_weights(train(**QUICK, cooperation=cooperation), train(**QUICK, cooperation=Fading()))
+
+
+def test_a_part_starts_afresh_under_a_plain_trainer():
+    def fit(cooperation, **changes):
+        experiment = fedsgd.Experiment(LinearRegression(), cooperation=cooperation, **QUICK | changes)
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, barebones=True)
+        trainer.fit(experiment, SyntheticLinear(3))
+        return experiment.result()
+
+    first = fit(cooperation := Fading())
+    assert cooperation.rounds == 4
+    assert_same_weights(fit(cooperation), first)
+    with pytest.raises(fedsgd.DivergenceError):
+        fit(cooperation, optimizer=GradientDescent(lr=1e9))
+    assert_same_weights(fit(cooperation), first)
 
 
 @pytest.mark.parametrize("state", [itertools.count(), torch.zeros(2**19)], ids=["iterator", "large"])

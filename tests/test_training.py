@@ -10,6 +10,7 @@ import networkx as nx
 import numpy as np
 import pytest
 import torch
+import yaml
 import torchmetrics
 from helpers import train
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
@@ -41,6 +42,8 @@ def test_an_experiment_under_a_plain_trainer(tmp_path):
     assert logged["step"].tolist() == list(range(0, 701, 100))
     np.testing.assert_allclose(logged["risk"], expected.curves["risk"])
     assert len(list(tmp_path.glob("*.ckpt"))) == trainer.global_step > 1
+    told = yaml.safe_load((tmp_path / "hparams.yaml").read_text())
+    assert (told["cooperation"], told["cooperation.local_steps"], told["runs"]) == ("Federated", 3, 2)
 
 
 def test_early_stopping_sees_the_metrics():

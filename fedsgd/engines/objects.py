@@ -51,8 +51,9 @@ _SAMPLED_ABOVE = 2**18
 _RECURRENT_CACHES = ("_flat_weights", "_flat_weight_refs")
 
 
-# Each block looks at all watched objects again, so what depends only on the type is worked out once.
-_for_each_type = functools.lru_cache(maxsize=1024)
+def _for_each_type[T](function: Callable[[type], T]) -> Callable[[type], T]:
+    """Each block looks at all watched objects again, so what depends only on the type is found once."""
+    return functools.lru_cache(maxsize=1024)(function)
 
 
 @_for_each_type

@@ -13,6 +13,7 @@ from fedsgd import checks
 from fedsgd.chains import Mixing
 from fedsgd.engines import Draw, draw
 from fedsgd.engines.primitives import Machine, Memory, running_on
+from fedsgd.engines.watch import Watch
 from fedsgd.errors import SettingError
 from fedsgd.parts import as_call, called_with
 
@@ -97,10 +98,14 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         """How many samples one update uses on average, for an agent with this many rows. NaN if unknown."""
         if type(self).estimate is not Sampler.estimate:
             return math.nan
-        # Its batches are nearly always of one size, and then a few tell. A copy keeps any state of its own.
+        # Its batches are nearly always of one size, and then a few tell. They must leave no mark on it.
         position, trial = _Position(rows, 1, Machine(Memory(1))), copy.copy(self)
-        with torch.random.fork_rng(devices=[]):
-            sizes = {len(position.next_batch(trial)) for _ in range(8)}
+        watch = Watch({"sampler": trial}, strict=False)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                sizes = {len(position.next_batch(trial)) for _ in range(8)}
+        finally:
+            watch.restore()
         return sizes.pop() if len(sizes) == 1 else math.nan
 
     def over(self, dataset: Sized | int, batches: int | None = None, seed: int = 0) -> Self:

@@ -1,6 +1,8 @@
 """The LightningModule: one `training_step` advances all runs by a block of steps."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,7 +15,9 @@ from fedsgd.errors import SettingError
 from fedsgd.ranks import ALONE, Group, Ranks
 from fedsgd.theory.problem import Model
 from fedsgd.training import board
+from fedsgd.training.carryover import Carryover, start_afresh
 from fedsgd.training.checkpoint import Checkpointer
+from fedsgd.training.describe import describe
 from fedsgd.training.identity import require_same_everywhere
 from fedsgd.training.recipe import Recipe
 from fedsgd.training.result import Result
@@ -41,6 +45,8 @@ class Experiment(LightningModule):
 
     #: Tells fedsgd's datamodules that their DataLoader is not needed.
     draws_own_samples = True
+    #: Whether the Trainer's loggers are given the settings, as hyperparameters.
+    logs_settings = True
 
     def __init__(self, model: Model, **settings: Any) -> None:
         super().__init__()
@@ -49,16 +55,33 @@ class Experiment(LightningModule):
         self._simulation: Simulation | None = None
         self._data: AgentData | None = None
         self._result: Result | None = None
+        self._carryovers: list[Carryover] = []
 
     def prepare(self, data: AgentData, problems: Problems | None = None, ranks: Ranks = ALONE) -> Simulation:
         """Check all settings, solve for the optimum and compile. `fit` does this if need be."""
         if self._simulation is None:
-            self._simulation, self._data = Simulation(self.recipe, data, problems, ranks), data
+            self._carryovers = start_afresh(self.recipe)
+            with self._releasing_on_failure():
+                self._simulation, self._data = Simulation(self.recipe, data, problems, ranks), data
             self.checkpointer = Checkpointer(self._simulation, data)
             require_same_everywhere(ranks, self.checkpointer.identity | {"steps": self.recipe.steps})
         elif data is not self._data:
             raise SettingError("This Experiment was set up on other data; make a new one")
         return self._simulation
+
+    def release_parts(self) -> None:
+        """Note what training has changed in the user's parts, so that the next one can undo it."""
+        for carryover in self._carryovers:
+            carryover.close()
+
+    @contextmanager
+    def _releasing_on_failure(self) -> Iterator[None]:
+        """Lightning calls no `teardown` after an exception."""
+        try:
+            yield
+        except BaseException:
+            self.release_parts()
+            raise
 
     @property
     def simulation(self) -> Simulation:
@@ -94,7 +117,12 @@ class Experiment(LightningModule):
         if is_shared:  # Lightning's DDP wants a parameter. No gradient ever reaches it.
             self.placeholder, self.strict_loading = torch.nn.Parameter(torch.zeros(())), False
         ranks = Group() if is_shared and not self._simulation else ALONE
-        self.prepare(self.trainer.datamodule, ranks=ranks)  # type: ignore[attr-defined]
+        simulation = self.prepare(data := self.trainer.datamodule, ranks=ranks)  # type: ignore[attr-defined]
+        for logger in self.loggers if self.logs_settings else ():
+            logger.log_hyperparams(describe(simulation, data))
+
+    def teardown(self, stage: str) -> None:
+        self.release_parts()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return _BlockCounter([torch.zeros(())], {})
@@ -118,7 +146,8 @@ class Experiment(LightningModule):
         simulation = self.simulation
         logged = len(simulation.curves.rows)
         try:
-            simulation.advance()
+            with self._releasing_on_failure():
+                simulation.advance()
         finally:  # The points before a divergence are worth seeing too.
             for row in simulation.curves.rows[logged:]:
                 self._log_point(row)

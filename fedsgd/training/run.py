@@ -22,7 +22,6 @@ from fedsgd.plot_settings import PlotSettings
 from fedsgd.ranks import Ranks, is_follower, join
 from fedsgd.theory.problem import Model
 from fedsgd.training import board
-from fedsgd.training.carryover import start_afresh
 from fedsgd.training.costs import COSTS, costs, require_counted
 from fedsgd.training.describe import describe, plain
 from fedsgd.training.experiment import Experiment
@@ -109,7 +108,7 @@ class Training:
         self._checkpoint = ranks.of_first(folder.latest if folder else None)
         self._logger: TensorBoardLogger | None = None
         self._stored: dict[str, Any] = {}
-        self._carryovers = start_afresh(experiment.recipe)
+        experiment.logs_settings = False  # `log_hparams` gives them, once a cell's status is known.
         try:
             if folder and folder.is_resumed:
                 folder.lock()
@@ -129,8 +128,7 @@ class Training:
     def _release(self) -> None:
         if self._folder:
             self._folder.unlock()
-        for carryover in self._carryovers:
-            carryover.close()
+        self._experiment.release_parts()
 
     def _move_in(self, config: dict[str, Any]) -> None:
         """Nothing in the folder changes until the stored run is known to be this one."""
