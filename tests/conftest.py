@@ -6,6 +6,10 @@ import hypothesis
 import pytest
 import torch
 
+# No fight over cores between test processes. They inherit this in time for NumPy, which reads it on import.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
 if not torch.cuda.is_available():  # Triton reads this when it is first imported.
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -19,11 +23,9 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated(tmp_path_factory, worker_id):
-    """No kernels from elsewhere, and no fight over cores between test processes."""
+    """No kernels from elsewhere."""
     own = tmp_path_factory.getbasetemp()
     os.environ["FEDSGD_CACHE"] = str((own if worker_id == "master" else own.parent) / "kernels")
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
 
 
 @pytest.fixture

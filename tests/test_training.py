@@ -10,8 +10,8 @@ import networkx as nx
 import numpy as np
 import pytest
 import torch
-import yaml
 import torchmetrics
+import yaml
 from helpers import train
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
