@@ -118,8 +118,10 @@ class Experiment(LightningModule):
             self.placeholder, self.strict_loading = torch.nn.Parameter(torch.zeros(())), False
         ranks = Group() if is_shared and not self._simulation else ALONE
         simulation = self.prepare(data := self.trainer.datamodule, ranks=ranks)  # type: ignore[attr-defined]
-        for logger in self.loggers if self.logs_settings else ():
-            logger.log_hyperparams(describe(simulation, data))
+        if self.logs_settings and self.loggers:
+            settings = describe(simulation, data)
+            for logger in self.loggers:
+                logger.log_hyperparams(dict(settings))
 
     def teardown(self, stage: str) -> None:
         self.release_parts()

@@ -26,7 +26,7 @@ lazy from fedsgd.training.result import Result
 _PANEL_OF = {"test_accuracy": "accuracy", "test_loss": "risk"}
 _PANEL_OF |= {"local_test_accuracy": "accuracy", "worst_test_accuracy": "accuracy", "local_risk": "risk"}
 LABEL_WIDTH = 44
-_TICKED_DECADES = 3  # Over more, minor ticks run together, and are a third of the time to draw.
+_TICKED_DECADES = 3  # Over more, minor ticks run together, and are a quarter of the time to draw.
 _DASHES = {
     "exact": (0, (4, 2)),
     "approximate": (0, (5, 1.5, 1, 1.5)),
